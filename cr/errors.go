@@ -1,0 +1,61 @@
+package cr
+
+import (
+	"errors"
+	"fmt"
+	"net"
+)
+
+var (
+	// ErrNoReply means that the listener closed or reset the connection
+	// before it had answered the request.
+	ErrNoReply = errors.New("peer closed the connection before it replied")
+
+	// ErrProtocol means that the peer sent bytes that the handshake does not
+	// allow at that point.
+	ErrProtocol = errors.New("peer does not follow uDAPL's scm protocol")
+)
+
+var (
+	errPeerLeft       = errors.New("peer left before the handshake was complete")
+	errPeerCrashed    = errors.New("peer went away without disconnecting")
+	errEvicted        = errors.New("peer sent no request and its place was needed")
+	errAnswered       = fmt.Errorf("request was rejected: %w", net.ErrClosed)
+	errDestroyed      = fmt.Errorf("record was destroyed: %w", net.ErrClosed)
+	errListenerClosed = fmt.Errorf("listener was closed: %w", net.ErrClosed)
+	errPollerClosed   = fmt.Errorf("poller was closed: %w", net.ErrClosed)
+)
+
+// RejectError is a listener's refusal of a request. It belongs to the caller
+// that receives it.
+type RejectError struct {
+	// PrivateData is what the listener sent with its refusal.
+	PrivateData []byte
+	// ByManager is set when the peer's connection manager refused, and not
+	// its application.
+	ByManager bool
+	// Reason is an explanation from a connection manager that carries one.
+	// This package leaves it empty.
+	Reason string
+
+	_ [0]func()
+}
+
+// Error says who refused, and quotes the private data.
+func (e *RejectError) Error() string {
+	s := "rejected by the peer"
+	if e.ByManager {
+		s += "'s connection manager"
+	}
+	if e.Reason != "" {
+		s += ": " + e.Reason
+	}
+	if len(e.PrivateData) > 0 {
+		s += fmt.Sprintf(" (private data %q)", e.PrivateData)
+	}
+	return s
+}
+
+func protocolErrorf(format string, args ...any) error {
+	return fmt.Errorf("%w: %w", ErrProtocol, fmt.Errorf(format, args...))
+}

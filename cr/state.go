@@ -1,0 +1,68 @@
+package cr
+
+import "fmt"
+
+// State is where a Record stands. A record only ever moves to a greater State.
+type State uint8
+
+// A dialer's record starts in StateConnPending and a listener's in
+// StateAccepting. Both meet in StateConnected, and any state can be followed
+// by StateDestroy.
+const (
+	StateConnPending   State = 1 + iota // dialer: the request is not yet sent
+	StateRepPending                     // dialer: waiting for the reply
+	StateRTUPending                     // dialer: waiting for Confirm
+	StateAccepting                      // listener: waiting for the request
+	StateAcceptingData                  // listener: waiting for Accept, Reject or Refuse
+	StateAccepted                       // listener: waiting for the dialer's confirmation
+	StateConnected                      // the handshake is complete
+	StateDisconnected                   // the RC peer has gone and the socket is closed
+	StateDestroy                        // marked for the poller to reap, or reaped
+)
+
+var stateNames = [...]string{
+	StateConnPending:   "SCM_CONN_PENDING",
+	StateRepPending:    "SCM_REP_PENDING",
+	StateRTUPending:    "SCM_RTU_PENDING",
+	StateAccepting:     "SCM_ACCEPTING",
+	StateAcceptingData: "SCM_ACCEPTING_DATA",
+	StateAccepted:      "SCM_ACCEPTED",
+	StateConnected:     "SCM_CONNECTED",
+	StateDisconnected:  "SCM_DISCONNECTED",
+	StateDestroy:       "SCM_DESTROY",
+}
+
+// String returns uDAPL's name for the state, such as "SCM_DESTROY".
+func (s State) String() string {
+	if s < StateConnPending || s > StateDestroy {
+		return fmt.Sprintf("State(%d)", uint8(s))
+	}
+	return stateNames[s]
+}
+
+// Stats is a snapshot of a Poller's counts. It belongs to the caller.
+type Stats struct {
+	// Records counts the records that are not yet reaped. A state with none
+	// has no key.
+	Records map[State]int
+	// Reaped counts the records that the poller has dropped.
+	Reaped uint64
+	// HandshakesFailed counts the records that were destroyed before they
+	// were connected, whatever the cause: rejections count on both sides.
+	HandshakesFailed uint64
+
+	_ [0]func()
+}
+
+// Stats returns the current counts. It also works after Close.
+func (p *Poller) Stats() Stats {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	s := Stats{Records: map[State]int{}, Reaped: p.reaped, HandshakesFailed: p.failed}
+	for state, n := range p.counts {
+		if n != 0 {
+			s.Records[State(state)] = n
+		}
+	}
+	return s
+}
