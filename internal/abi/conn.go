@@ -1,0 +1,117 @@
+package abi
+
+import (
+	"errors"
+	"fmt"
+	"sync/atomic"
+
+	"golang.org/x/sys/unix"
+)
+
+// Conn sends commands to one open uverbs node. It is safe for concurrent use.
+type Conn struct {
+	fd       int
+	driver   DriverID
+	useWrite bool
+
+	// writeRefused is set once write() has failed on the ioctl route; see Trigger.
+	writeRefused atomic.Bool
+}
+
+// NewConn wraps an open node, which stays the caller's to close. With useWrite
+// the commands go by write() and not by ioctl.
+func NewConn(fd int, driver DriverID, useWrite bool) *Conn {
+	return &Conn{fd: fd, driver: driver, useWrite: useWrite}
+}
+
+// ProbeIoctl returns nil if the node takes the ioctls that a context needs,
+// and otherwise the reason. It must come before the context is made.
+func ProbeIoctl(fd int, driver DriverID) error {
+	// A kernel that has the method misses its mandatory attribute.
+	if err := bareIoctl(fd, driver, ObjectAsyncEvent, methodAsyncEventAlloc); err != unix.EINVAL {
+		return fmt.Errorf("RDMA ioctl: %w", err)
+	}
+	// EINVAL is also the answer to a wrong driver id, so rule that out.
+	if !driverMatches(fd, driver) {
+		return fmt.Errorf("RDMA ioctl for driver %v: %w", driver, unix.EINVAL)
+	}
+	return nil
+}
+
+// ProbeDriver finds a node's driver by trying each id. It gives DriverUnknown
+// where the ioctl is refused.
+func ProbeDriver(fd int) DriverID {
+	if driverMatches(fd, DriverUnknown) {
+		return DriverUnknown
+	}
+	for id := DriverID(1); id < 64; id++ {
+		if driverMatches(fd, id) {
+			return id
+		}
+	}
+	return DriverUnknown
+}
+
+// driverMatches relies on the kernel's checking the driver id (EINVAL) before
+// it looks the method up (EPROTONOSUPPORT).
+func driverMatches(fd int, driver DriverID) bool {
+	const noSuchMethod = 0x0fff
+	return bareIoctl(fd, driver, ObjectDevice, noSuchMethod) == unix.EPROTONOSUPPORT
+}
+
+func bareIoctl(fd int, driver DriverID, object Object, m method) error {
+	c := newCommand(driver, object, m)
+	defer c.release()
+	return c.ioctl(fd)
+}
+
+// Map maps a ring or a doorbell page of the device.
+func (c *Conn) Map(offset uint64, size int) ([]byte, error) {
+	b, err := unix.Mmap(c.fd, int64(offset), size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
+	if err != nil {
+		return nil, fmt.Errorf("map a ring of %d bytes: %w", size, err)
+	}
+	return b, nil
+}
+
+// ioctl sends the method that build describes, whatever the route.
+func (c *Conn) ioctl(object Object, m method, build func(*command)) error {
+	cmd := newCommand(c.driver, object, m)
+	defer cmd.release()
+	build(cmd)
+	return cmd.ioctl(c.fd)
+}
+
+// create sends a method that makes an object, and returns its handle or fd.
+func (c *Conn) create(object Object, m method, id attrID, build func(*command)) (Handle, error) {
+	cmd := newCommand(c.driver, object, m)
+	defer cmd.release()
+	made := cmd.object(id, 0)
+	build(cmd)
+	err := cmd.ioctl(c.fd)
+	return Handle(made.Data), err
+}
+
+// send sends a command of the write interface by the connection's route.
+func (c *Conn) send(code writeCommand, req, resp []byte, d DriverData) error {
+	cmd := newCommand(c.driver, ObjectDevice, methodInvokeWrite)
+	defer cmd.release()
+	if c.useWrite {
+		return cmd.write(c.fd, cmd.layWrite(code, req, resp, d))
+	}
+	cmd.wrapWrite(code, req, resp, d)
+	return cmd.ioctl(c.fd)
+}
+
+// noMethod reports whether the kernel lacks a native method, so that its twin
+// of the write interface must serve.
+func noMethod(err error) bool { return errors.Is(err, unix.EPROTONOSUPPORT) }
+
+func explainWrite(err error) error {
+	if err == unix.EACCES {
+		return fmt.Errorf("%w: the kernel takes RDMA commands by write() only from a thread with "+
+			"the very credentials that opened the device, and this process has changed its own "+
+			"(setuid or the like); use the ioctl route, or start the process as its final user", err)
+	}
+	return err
+}

@@ -1,0 +1,167 @@
+package uverbs
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"slices"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/purerdma/purerdma/internal/abi"
+	"github.com/purerdma/purerdma/internal/devnode"
+	"github.com/purerdma/purerdma/internal/provider"
+	_ "github.com/purerdma/purerdma/internal/provider/rxe" // registers itself
+)
+
+// DeviceInfo describes a device that the kernel has.
+type DeviceInfo struct {
+	_ [0]func()
+	// Name is the kernel's name, such as "rxe0". Where neither netlink nor
+	// sysfs can be read it is the node's, such as "uverbs0".
+	Name string
+	// Driver is the kernel driver, such as "rxe" or "mlx5".
+	Driver string
+	// Node is the path of the device node, or where it ought to be.
+	Node string
+	// Err says why this process cannot move data through the device, and what
+	// to do about it. It is nil for a usable device.
+	Err error
+}
+
+// candidate is a device as one of the sources of discovery tells it.
+type candidate struct {
+	name   string
+	node   string // the kernel's name for it; empty if ib_uverbs is not loaded
+	number uint64 // the node's device number
+	driver abi.DriverID
+}
+
+// Devices lists the RDMA devices by name, usable or not. It asks RDMA netlink,
+// else sysfs, else the nodes themselves. Where there is no device at all the
+// error wraps [ErrNoDevice] or [ErrNotLoaded].
+func Devices() ([]DeviceInfo, error) {
+	found, err := discover()
+	if err != nil {
+		return nil, err
+	}
+	infos := make([]DeviceInfo, len(found))
+	for i := range found {
+		infos[i] = found[i].describe()
+	}
+	return infos, nil
+}
+
+func discover() ([]candidate, error) {
+	found, netlinkErr := fromNetlink()
+	if errors.Is(netlinkErr, unix.EMFILE) || errors.Is(netlinkErr, unix.ENFILE) {
+		return nil, failure("RDMA netlink", "list devices", netlinkErr)
+	}
+	var sysfsErr error
+	if netlinkErr != nil {
+		found, sysfsErr = fromSysfs()
+		if len(found) == 0 {
+			found = fromNodes()
+		}
+	}
+	switch {
+	case len(found) > 0:
+		slices.SortFunc(found, func(a, b candidate) int { return strings.Compare(a.name, b.name) })
+		return found, nil
+	case sysfsErr == nil:
+		return nil, fmt.Errorf("uverbs: %w: the kernel has none; for soft-RoCE run "+
+			"`rdma link add rxe0 type rxe netdev <interface>` on the host", ErrNoDevice)
+	case errors.Is(netlinkErr, unix.EPROTONOSUPPORT):
+		return nil, fmt.Errorf("uverbs: %w; run `modprobe ib_uverbs` on the host, and for soft-RoCE "+
+			"`modprobe rdma_rxe`", ErrNotLoaded)
+	}
+	return nil, fmt.Errorf("uverbs: %w can be seen: RDMA netlink failed (%w), so did sysfs (%v), and %s "+
+		"holds no uverbs node; pass the node in, as with `docker run --device %[4]s`",
+		ErrNoDevice, netlinkErr, sysfsErr, devnode.Dir)
+}
+
+// fromNodes is the last resort, for a sandbox with nothing but the nodes.
+func fromNodes() (found []candidate) {
+	for name, number := range devnode.List() {
+		if strings.HasPrefix(name, "uverbs") {
+			found = append(found, candidate{name: name, node: name, number: number})
+		}
+	}
+	return found
+}
+
+// open opens the device's node, and learns the driver if that is still unknown.
+func (c *candidate) open() (fd int, path string, err error) {
+	if c.node == "" {
+		return -1, "", fmt.Errorf("%w for user programs; run `modprobe ib_uverbs` on the host", ErrNotLoaded)
+	}
+	path = devnode.Find(c.node, c.number)
+	fd, err = devnode.Open(path, c.number)
+	if errors.Is(err, fs.ErrNotExist) {
+		err = fmt.Errorf("%w: %w", ErrNoNode, err)
+	}
+	if err == nil && c.driver == abi.DriverUnknown {
+		c.driver = abi.ProbeDriver(fd)
+	}
+	return fd, path, err
+}
+
+func (c *candidate) describe() DeviceInfo {
+	fd, path, err := c.open()
+	if err == nil {
+		_ = unix.Close(fd)
+	}
+	if provider.Drivers[c.driver] == nil && (err == nil || c.driver != abi.DriverUnknown) {
+		err = noProvider(c.driver) // mending the node would not help
+	}
+	if err != nil {
+		err = failure(c.name, "open", err)
+	}
+	return DeviceInfo{Name: c.name, Driver: c.driver.String(), Node: path, Err: err}
+}
+
+func noProvider(driver abi.DriverID) error {
+	if driver == abi.DriverUnknown {
+		return fmt.Errorf("%w: the device's driver cannot be learnt; allow RDMA netlink or the RDMA "+
+			"ioctl, or mount /sys", errors.ErrUnsupported)
+	}
+	return fmt.Errorf("%w: purerdma has no provider for the driver %v, so it cannot move data "+
+		"through this device; it has one for rxe (soft-RoCE)", errors.ErrUnsupported, driver)
+}
+
+// choose finds the named device, or the only usable one.
+func choose(name string) (*candidate, error) {
+	found, err := discover()
+	if err != nil {
+		return nil, err
+	}
+	var names []string
+	for i := range found {
+		if found[i].name == name {
+			return &found[i], nil
+		}
+		names = append(names, found[i].name)
+	}
+	if name != "" {
+		return nil, fmt.Errorf("uverbs: %w named %q; there is: %s", ErrNoDevice, name, strings.Join(names, ", "))
+	}
+	var usable []string
+	var reasons []error
+	var chosen *candidate
+	for i := range found {
+		if info := found[i].describe(); info.Err != nil {
+			reasons = append(reasons, info.Err)
+		} else {
+			chosen, usable = &found[i], append(usable, info.Name)
+		}
+	}
+	switch len(usable) {
+	case 0:
+		return nil, errors.Join(reasons...)
+	case 1:
+		return chosen, nil
+	}
+	return nil, fmt.Errorf("uverbs: several devices are usable; name one of %s: %w", strings.Join(usable, ", "), os.ErrInvalid)
+}

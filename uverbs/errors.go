@@ -1,0 +1,55 @@
+package uverbs
+
+import (
+	"errors"
+	"fmt"
+
+	"golang.org/x/sys/unix"
+)
+
+// Errors for a machine without a usable device. Each is wrapped with its
+// remedy. A node that this user may not open gives [io/fs.ErrPermission], and a
+// driver that has no provider gives [errors.ErrUnsupported].
+var (
+	// ErrNotLoaded means that the kernel's RDMA modules are not loaded.
+	ErrNotLoaded = errors.New("the kernel's RDMA support is not loaded")
+	// ErrNoDevice means that the kernel has no device, or none of that name.
+	ErrNoDevice = errors.New("no RDMA device")
+	// ErrNoNode means that a device has no node in /dev/infiniband.
+	ErrNoNode = errors.New("device node is missing")
+)
+
+var (
+	// ErrQueueFull means that a post found too little room, and posted nothing.
+	ErrQueueFull = errors.New("work queue is full")
+	// ErrNoGID means that a GID table has no entry, or no suitable one.
+	ErrNoGID = errors.New("no usable GID")
+	// ErrPortDown means that a port has lost its link.
+	ErrPortDown = errors.New("port is down")
+)
+
+// failure says what was tried and on which device, and adds the remedy for an
+// errno that means the same for every command.
+func failure(device, action string, err error) error {
+	var remedy string
+	switch {
+	case errors.Is(err, unix.EAGAIN):
+		remedy = " (the rdma cgroup's limit is reached; raise rdma.max)"
+	case errors.Is(err, unix.EMFILE):
+		remedy = " (raise the limit with ulimit -n)"
+	}
+	return fmt.Errorf("uverbs: %s on %s: %w%s", action, device, err, remedy)
+}
+
+// invalid describes an argument that was refused before it reached the kernel.
+func invalid(format string, args ...any) error {
+	return fmt.Errorf("%s: %w", fmt.Sprintf(format, args...), unix.EINVAL)
+}
+
+// checkRange refuses a number outside [low, high].
+func checkRange(what string, n, low, high int) error {
+	if n < low || n > high {
+		return invalid("%s %d is outside %d to %d", what, n, low, high)
+	}
+	return nil
+}

@@ -1,0 +1,127 @@
+package uverbs
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/purerdma/purerdma/internal/abi"
+)
+
+// GID is a port's global address. On RoCE it is an IPv6 address, or an IPv4
+// one in mapped form, so netip.Addr.As16 converts to it.
+type GID [16]byte
+
+// Addr returns the GID as an IP address, IPv4 if it is a mapped one.
+func (g GID) Addr() netip.Addr { return netip.AddrFrom16(g).Unmap() }
+
+// String formats the GID as an IP address.
+func (g GID) String() string { return g.Addr().String() }
+
+// GIDType is the framing that packets from a GID use.
+type GIDType uint8
+
+// The GID types.
+const (
+	GIDTypeIB GIDType = iota
+	GIDTypeRoCEv1
+	GIDTypeRoCEv2
+)
+
+// String returns the type's usual name.
+func (t GIDType) String() string {
+	return enumName("GIDType", []string{"IB", "RoCE v1", "RoCE v2"}, int(t))
+}
+
+// GIDEntry is a filled entry of a port's GID table. An address can come back
+// at another index after its link was down.
+type GIDEntry struct {
+	_     [0]func()
+	GID   GID
+	Index int
+	Type  GIDType
+	// Ifindex is the network interface that has the address, numbered in that
+	// interface's own namespace, or zero.
+	Ifindex int
+}
+
+func gidEntry(e abi.GIDEntry) GIDEntry {
+	return GIDEntry{GID: e.GID, Index: int(e.Index), Type: GIDType(e.Type), Ifindex: int(e.Ifindex)}
+}
+
+// GIDs returns the filled entries of a port's GID table, by index.
+func (d *Device) GIDs(port int) (entries []GIDEntry, err error) {
+	err = d.queryGIDs(port, "read the GID table", func() error {
+		all, err := d.conn.QueryGIDTable()
+		for _, e := range all {
+			if int(e.Port) == port {
+				entries = append(entries, gidEntry(e))
+			}
+		}
+		return err
+	}, func(attr abi.PortAttr) error {
+		entries = nil
+		for index := range int(attr.GIDTableLen) {
+			switch entry, err := sysfsGID(d.name, port, index, LinkLayer(attr.LinkLayer)); {
+			case err == nil:
+				entries = append(entries, entry)
+			case !errors.Is(err, ErrNoGID):
+				return err
+			}
+		}
+		return nil
+	})
+	return entries, err
+}
+
+// GID returns one entry of a port's GID table. An empty one gives [ErrNoGID].
+func (d *Device) GID(port, index int) (entry GIDEntry, err error) {
+	err = d.queryGIDs(port, "read a GID", func() error {
+		if err := checkRange("GID index", index, 0, 1<<31-1); err != nil {
+			return err
+		}
+		e, err := d.conn.QueryGID(uint8(port), uint32(index))
+		if err == unix.ENODATA || err == unix.EINVAL {
+			return ErrNoGID
+		}
+		entry = gidEntry(e)
+		return err
+	}, func(attr abi.PortAttr) (err error) {
+		if index < 0 || index >= int(attr.GIDTableLen) {
+			return ErrNoGID
+		}
+		entry, err = sysfsGID(d.name, port, index, LinkLayer(attr.LinkLayer))
+		return err
+	})
+	if errors.Is(err, ErrNoGID) {
+		err = fmt.Errorf("%w at index %d of port %d", err, index, port)
+	}
+	return entry, err
+}
+
+// queryGIDs asks by ioctl where that works, on either route: the write
+// interface has no GID query. Sysfs is the only other source.
+func (d *Device) queryGIDs(port int, action string, byIoctl func() error, bySysfs func(abi.PortAttr) error) error {
+	return d.command(action, func() error {
+		if err := d.checkPort(port); err != nil {
+			return err
+		}
+		ioctlErr := d.ioctlErr
+		if ioctlErr == nil {
+			if ioctlErr = byIoctl(); !errors.Is(ioctlErr, unix.EPROTONOSUPPORT) {
+				return ioctlErr
+			}
+		}
+		attr, err := d.conn.QueryPort(uint8(port))
+		if err != nil {
+			return err
+		}
+		if err = bySysfs(attr); err != nil && !errors.Is(err, ErrNoGID) {
+			return fmt.Errorf("GIDs come from the ioctl, which failed (%v), or from sysfs: %w; "+
+				"allow the ioctl or mount /sys", ioctlErr, err)
+		}
+		return err
+	})
+}

@@ -1,0 +1,94 @@
+package uverbs
+
+import (
+	"encoding/binary"
+	"errors"
+
+	"github.com/vishvananda/netlink/nl"
+	"golang.org/x/sys/unix"
+
+	"github.com/purerdma/purerdma/internal/abi"
+)
+
+// From <rdma/rdma_netlink.h>.
+const (
+	nldevClient        = 5 << 10
+	nldevGet           = 1
+	nldevGetChardev    = 15
+	nldevAttrIndex     = 1
+	nldevAttrName      = 2
+	nldevAttrNodeType  = 69
+	nldevAttrNodeName  = 70
+	nldevAttrNodeNum   = 72
+	nldevAttrDriverID  = 73
+	nldevDumpAttempts  = 5
+	nldevAttrTypeFlags = unix.NLA_F_NESTED | unix.NLA_F_NET_BYTEORDER
+)
+
+// netlinkAttrs is one reply's attributes by type.
+type netlinkAttrs map[uint16][]byte
+
+func (a netlinkAttrs) text(id uint16) string { return unix.ByteSliceToString(a[id]) }
+
+// number reads an integer attribute; a missing or short one gives zero.
+func (a netlinkAttrs) number(id uint16) uint64 {
+	switch b := a[id]; len(b) {
+	case 4:
+		return uint64(binary.NativeEndian.Uint32(b))
+	case 8:
+		return binary.NativeEndian.Uint64(b)
+	}
+	return 0
+}
+
+func askNetlink(command, flags int, attrs ...*nl.RtAttr) ([]netlinkAttrs, error) {
+	req := nl.NewNetlinkRequest(nldevClient|command, flags)
+	for _, attr := range attrs {
+		req.AddData(attr)
+	}
+	messages, err := req.Execute(unix.NETLINK_RDMA, 0)
+	if err != nil {
+		return nil, err
+	}
+	replies := make([]netlinkAttrs, len(messages))
+	for i, message := range messages {
+		parsed, err := nl.ParseRouteAttr(message)
+		if err != nil {
+			return nil, err
+		}
+		replies[i] = netlinkAttrs{}
+		for _, attr := range parsed {
+			replies[i][attr.Attr.Type&^nldevAttrTypeFlags] = attr.Value
+		}
+	}
+	return replies, nil
+}
+
+func fromNetlink() ([]candidate, error) {
+	devices, err := askNetlink(nldevGet, unix.NLM_F_DUMP)
+	for i := 1; i < nldevDumpAttempts && errors.Is(err, nl.ErrDumpInterrupted); i++ {
+		devices, err = askNetlink(nldevGet, unix.NLM_F_DUMP)
+	}
+	if err != nil {
+		return nil, err
+	}
+	var found []candidate
+	for _, device := range devices {
+		c := candidate{name: device.text(nldevAttrName)}
+		replies, err := askNetlink(nldevGetChardev, 0,
+			nl.NewRtAttr(nldevAttrIndex, device[nldevAttrIndex]),
+			nl.NewRtAttr(nldevAttrNodeType, nl.ZeroTerminated("uverbs")))
+		switch {
+		case errors.Is(err, unix.ENOENT), errors.Is(err, unix.EOPNOTSUPP):
+			// Nobody serves the type "uverbs" for this device.
+		case err != nil:
+			return nil, err
+		case len(replies) > 0:
+			c.node = replies[0].text(nldevAttrNodeName)
+			c.number = replies[0].number(nldevAttrNodeNum)
+			c.driver = abi.DriverID(replies[0].number(nldevAttrDriverID))
+		}
+		found = append(found, c)
+	}
+	return found, nil
+}

@@ -1,0 +1,205 @@
+package uverbs
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"sync"
+	"sync/atomic"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/purerdma/purerdma/internal/abi"
+	"github.com/purerdma/purerdma/internal/provider"
+)
+
+// QPType is a transport.
+type QPType uint8
+
+// The transports.
+const (
+	RC QPType = 2 // reliable, connected
+	UC QPType = 3 // unreliable, connected
+	UD QPType = 4 // unreliable datagrams
+)
+
+// String returns "RC", "UC" or "UD".
+func (t QPType) String() string {
+	return enumName("QPType", []string{RC: "RC", UC: "UC", UD: "UD"}, int(t))
+}
+
+// QPCaps holds the sizes of a QP's queues.
+type QPCaps struct {
+	_ [0]func()
+	// The requests that each queue holds; zero means 15. A ring keeps one slot
+	// free, so one less than a power of two wastes the least.
+	SendDepth, RecvDepth int
+	// The most SGEs in one request; zero means 1.
+	SendSGEs, RecvSGEs int
+	// Inline is the most bytes that a request can carry in itself.
+	Inline int
+}
+
+// QPConfig describes a new QP. Type and the two CQs must be set.
+type QPConfig struct {
+	_              [0]func()
+	Type           QPType
+	SendCQ, RecvCQ *CQ
+	// SRQ, if set, supplies the receives, and the QP has none of its own.
+	SRQ *SRQ
+	// Caps is the least that the QP must offer; [QP.Caps] tells what it does.
+	Caps QPCaps
+	// SignalAll makes every send complete as if it had SendSignaled.
+	SignalAll bool
+	// OnEvent, if set, is told the events of the QP, its CQs, its SRQ, its
+	// port and the device, beside [Device.NextEvent]. It runs on the device's
+	// one reader, so it must not block or close the device, and may still be
+	// called just after the QP is closed.
+	OnEvent func(Event)
+}
+
+// QP is a queue pair. It starts in the RESET state; see [QP.Modify].
+type QP struct {
+	obj            object
+	pd             *PD
+	kind           QPType
+	number         uint32
+	caps           QPCaps
+	sendCQ, recvCQ *CQ
+	srq            *SRQ
+	onEvent        func(Event)
+	groups         map[multicastGroup]bool // guarded by obj.control
+
+	// As last set by Modify. The kernel moves a QP to ERR without telling.
+	state, port atomic.Uint32
+
+	sendMu  sync.Mutex
+	rings   provider.QP // nil once closed; changed under sendMu and recv.mu
+	request provider.Send
+	sges    []abi.SGE
+	recv    receiver
+}
+
+const defaultDepth = 15
+
+// NewQP makes a queue pair.
+func (pd *PD) NewQP(cfg *QPConfig) (*QP, error) {
+	d := pd.obj.dev
+	if cfg == nil || cfg.SendCQ == nil || cfg.RecvCQ == nil {
+		return nil, failure(d.name, "create QP", invalid("it needs a send CQ and a receive CQ"))
+	}
+	qp := &QP{pd: pd, kind: cfg.Type, sendCQ: cfg.SendCQ, recvCQ: cfg.RecvCQ, srq: cfg.SRQ, onEvent: cfg.OnEvent}
+	parents := []*object{&cfg.SendCQ.obj, &cfg.RecvCQ.obj}
+	if cfg.SRQ != nil {
+		parents = append(parents, &cfg.SRQ.obj)
+	}
+	if err := pd.create(&qp.obj, qp, abi.ObjectQP, func() error { return qp.build(cfg) }, parents...); err != nil {
+		return nil, err
+	}
+	return qp, nil
+}
+
+func (qp *QP) build(cfg *QPConfig) error {
+	d, want := qp.obj.dev, cfg.Caps
+	if cfg.Type < RC || cfg.Type > UD {
+		return invalid("unknown %v", cfg.Type)
+	}
+	if err := errors.Join(
+		checkRange("send depth", want.SendDepth, 0, d.attr.MaxQPDepth),
+		checkRange("receive depth", want.RecvDepth, 0, d.attr.MaxQPDepth),
+		checkRange("send SGE count", want.SendSGEs, 0, d.attr.MaxSGE),
+		checkRange("receive SGE count", want.RecvSGEs, 0, d.attr.MaxSGE),
+		checkRange("inline size", want.Inline, 0, 1<<16),
+	); err != nil {
+		return err
+	}
+	init := abi.QPInit{
+		UserHandle: qp.obj.id, PD: qp.pd.obj.handle, SendCQ: cfg.SendCQ.obj.handle, RecvCQ: cfg.RecvCQ.obj.handle,
+		Type: uint8(cfg.Type), SignalAll: cfg.SignalAll,
+		Cap: abi.QPCap{
+			SendWR: uint32(cmp.Or(want.SendDepth, defaultDepth)), SendSGE: uint32(cmp.Or(want.SendSGEs, 1)),
+			Inline: uint32(want.Inline),
+		},
+	}
+	if cfg.SRQ != nil {
+		init.SRQ, init.HasSRQ = cfg.SRQ.obj.handle, true
+	} else {
+		init.Cap.RecvWR, init.Cap.RecvSGE = uint32(cmp.Or(want.RecvDepth, defaultDepth)), uint32(cmp.Or(want.RecvSGEs, 1))
+	}
+	rings, info, err := d.provider.CreateQP(init)
+	if errors.Is(err, unix.EINVAL) && want.Inline > 0 {
+		return fmt.Errorf("%w (%d inline bytes may be more than the device takes)", err, want.Inline)
+	} else if err != nil {
+		return err
+	}
+	qp.obj.handle, qp.number, qp.rings = info.Handle, info.QPN, rings
+	qp.caps = QPCaps{
+		SendDepth: int(info.Cap.SendWR), RecvDepth: int(info.Cap.RecvWR),
+		SendSGEs: int(info.Cap.SendSGE), RecvSGEs: int(info.Cap.RecvSGE), Inline: int(info.Cap.Inline),
+	}
+	qp.sges = make([]abi.SGE, qp.caps.SendSGEs)
+	qp.recv.init(rings, qp.caps.RecvSGEs)
+	return nil
+}
+
+// Number returns the QP number, which the peer needs.
+func (qp *QP) Number() uint32 { return qp.number }
+
+// Type returns the QP's transport.
+func (qp *QP) Type() QPType { return qp.kind }
+
+// Caps returns the sizes that the QP has, which may exceed those asked for.
+func (qp *QP) Caps() QPCaps { return qp.caps }
+
+// Close leaves the QP's multicast groups and frees it. Its completions that
+// have not been polled are dropped, and once Close returns nil the device no
+// longer touches memory for it. It fails with EBUSY while a type 2 window is
+// bound to it.
+func (qp *QP) Close() error { return qp.obj.Close() }
+
+func (qp *QP) destroy() error {
+	for group := range qp.groups {
+		if err := qp.detach(group); err != nil {
+			return err
+		}
+	}
+	// Under the lock, so that no doorbell can name the handle once it is free.
+	defer qp.lockRings()()
+	err := qp.obj.destroyHandle()
+	if errors.Is(err, unix.EBUSY) {
+		return fmt.Errorf("a memory window is still bound to it: %w", err)
+	}
+	if err == nil {
+		qp.releaseLocked()
+	}
+	return err
+}
+
+func (qp *QP) release() {
+	defer qp.lockRings()()
+	qp.releaseLocked()
+}
+
+func (qp *QP) releaseLocked() {
+	if qp.rings != nil {
+		qp.rings.Release()
+		qp.rings, qp.recv.queue = nil, nil
+		qp.forgetCompletions()
+	}
+}
+
+func (qp *QP) lockRings() (unlock func()) {
+	qp.sendMu.Lock()
+	qp.recv.mu.Lock()
+	return func() {
+		qp.recv.mu.Unlock()
+		qp.sendMu.Unlock()
+	}
+}
+
+func (qp *QP) forgetCompletions() {
+	qp.sendCQ.forget(qp.number)
+	if qp.recvCQ != qp.sendCQ {
+		qp.recvCQ.forget(qp.number)
+	}
+}

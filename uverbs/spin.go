@@ -1,0 +1,90 @@
+package uverbs
+
+import (
+	"context"
+	"runtime"
+	"sync/atomic"
+)
+
+// A spin is measured in looks at the ring and not by the clock, which can cost
+// more than a round trip, and so it scales with the speed of the machine.
+const (
+	looksPerRound = 64
+	spinRounds    = 128
+
+	// After this many spins in vain a CQ's waiters sleep at once, but for one
+	// wait in probeEvery, which finds out whether traffic has picked up.
+	missesAllowed = 4
+	probeEvery    = 16
+)
+
+var (
+	// spinners counts the goroutines of this process that are spinning.
+	spinners atomic.Int32
+	// processors is GOMAXPROCS as last read; reading it takes a runtime lock.
+	processors atomic.Int32
+)
+
+// spinHistory is how spinning on one CQ has fared.
+type spinHistory struct{ misses atomic.Uint32 }
+
+// spin is one wait's allowance.
+type spin struct {
+	history *spinHistory
+	mode    WaitMode
+	rounds  int // used so far
+	over    bool
+}
+
+func (h *spinHistory) start(mode WaitMode) spin {
+	return spin{history: h, mode: mode, over: mode >= WaitSleep}
+}
+
+func (s *spin) succeeded() {
+	if s.rounds > 0 && !s.over && s.history.misses.Load() != 0 {
+		s.history.misses.Store(0)
+	}
+}
+
+// until spins until cq has changed or ctx has ended. It returns false once the
+// allowance is spent.
+func (s *spin) until(ctx context.Context, cq *CQ, seen uint64) bool {
+	if s.over {
+		return false
+	}
+	if s.rounds == 0 && s.mode == WaitAuto {
+		if misses := s.history.misses.Load(); misses >= missesAllowed && misses%probeEvery != 0 {
+			return s.giveUp()
+		}
+	}
+	spinners.Add(1)
+	defer spinners.Add(-1)
+	for s.mode == WaitPoll || s.rounds < spinRounds {
+		s.rounds++
+		for range looksPerRound {
+			if cq.changed(seen) {
+				return true
+			}
+		}
+		if ctx.Err() != nil {
+			return true
+		}
+		if s.rounds%spinRounds == 0 {
+			processors.Store(int32(runtime.GOMAXPROCS(0)))
+		}
+		// While a P is free, other goroutines run there, and yielding would
+		// only wake a thread for nothing.
+		if spinners.Load() >= processors.Load() {
+			runtime.Gosched()
+		}
+	}
+	return s.giveUp()
+}
+
+func (s *spin) giveUp() bool {
+	s.over = true
+	s.history.misses.Add(1)
+	return false
+}
+
+func init() { processors.Store(int32(runtime.GOMAXPROCS(0))) }
