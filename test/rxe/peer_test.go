@@ -1,0 +1,203 @@
+package rxe_test
+
+import (
+	"fmt"
+	"io"
+	"net"
+	"net/netip"
+	"os/exec"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/purerdma/purerdma/test/rxe"
+)
+
+const reflectPort = 7007
+
+// reflectRole sends every UDP datagram back.
+func reflectRole(rxe.Link, []string) error {
+	conn, err := net.ListenUDP("udp", &net.UDPAddr{Port: reflectPort})
+	if err != nil {
+		return err
+	}
+	fmt.Println("ready")
+	for buffer := make([]byte, 64); ; {
+		n, from, err := conn.ReadFromUDPAddrPort(buffer)
+		if err != nil {
+			return err
+		}
+		_, _ = conn.WriteToUDPAddrPort(buffer[:n], from)
+	}
+}
+
+func reflectingPeer(t *testing.T) *rxe.Peer {
+	t.Helper()
+	peer := rxe.RequirePeer(t)
+	peer.Start("reflect").ReadLine()
+	return peer
+}
+
+// reflected sends count datagrams, and returns how many come back with no gap longer than wait.
+func reflected(t *testing.T, addr netip.Addr, count int, wait time.Duration) (n int) {
+	t.Helper()
+	conn, err := net.ListenUDP("udp", nil)
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer conn.Close()
+	for range count {
+		if _, err := conn.WriteToUDPAddrPort([]byte("x"), netip.AddrPortFrom(addr, reflectPort)); err != nil {
+			return 0
+		}
+	}
+	for ; n < count; n++ {
+		_ = conn.SetReadDeadline(time.Now().Add(wait))
+		if _, err := conn.Read(make([]byte, 1)); err != nil {
+			break
+		}
+	}
+	return n
+}
+
+func checkReachable(t *testing.T, link rxe.Link) {
+	t.Helper()
+	for _, addr := range []netip.Addr{link.Addr, link.Addr6, link.LinkLocal} {
+		if reflected(t, addr, 1, 20*time.Second) != 1 {
+			t.Fatalf("%v does not answer", addr)
+		}
+	}
+}
+
+// pingPong runs ibv_rc_pingpong across the wire, and returns the client's output and failure.
+func pingPong(t *testing.T, peer *rxe.Peer, local netip.Addr) (string, error) {
+	t.Helper()
+	// Both ends list their GIDs in the same order.
+	args := fmt.Sprintf("-d %s -g %d -n 5 -e", peer.Local.Name, gidIndex(t, peer.Local.Name, local))
+	server := peer.Shell("ibv_rc_pingpong " + args + " & until grep -q ':4853 [0:]* 0A' /proc/net/tcp*; do sleep 0.05; done; echo listening; wait $!")
+	defer server.Kill()
+	for server.ReadLine() != "listening" {
+	}
+	out, err := exec.Command("ibv_rc_pingpong", append(strings.Fields(args), peer.Remote.Addr.String())...).CombinedOutput()
+	return string(out), err
+}
+
+func TestPeerIsAnotherMachineThatRoCEReaches(t *testing.T) {
+	peer := rxe.RequirePeer(t)
+	checkLink(t, peer.Local)
+	if peer.Shell("cat /proc/sys/kernel/random/boot_id").ReadLine() == readText(t, "/proc/sys/kernel/random/boot_id") {
+		t.Error("the peer runs on this kernel")
+	}
+	if out, err := pingPong(t, peer, peer.Local.Addr); err != nil || !strings.Contains(out, "5 iters") {
+		t.Errorf("%v\n%s", err, out)
+	}
+}
+
+func TestBlockRoCEStopsNothingElse(t *testing.T) {
+	peer := reflectingPeer(t)
+	// arrived counts the datagrams that the peer's UDP sockets, rxe's among them, have been given.
+	arrived := func() (n int) {
+		line := peer.Shell("awk '/^Udp: [0-9]/ || /^Udp6InDatagrams/ { n += $2 } END { print n }' /proc/net/snmp /proc/net/snmp6").ReadLine()
+		if _, err := fmt.Sscan(line, &n); err != nil {
+			t.Fatal(err)
+		}
+		return n
+	}
+	probe := func() int {
+		before := arrived()
+		for _, addr := range []netip.Addr{peer.Remote.Addr, peer.Remote.Addr6} {
+			conn, err := net.Dial("udp", netip.AddrPortFrom(addr, 4791).String())
+			if err != nil {
+				t.Fatal(err)
+			}
+			defer conn.Close()
+			if _, err := conn.Write(make([]byte, 32)); err != nil {
+				t.Fatal(err)
+			}
+		}
+		checkReachable(t, peer.Remote) // three more, behind those two
+		return arrived() - before - 3
+	}
+	peer.BlockRoCE()
+	if n := probe(); n != 0 {
+		t.Errorf("%d datagrams reached the blocked port", n)
+	}
+	peer.Restore()
+	if n := probe(); n != 2 {
+		t.Errorf("%d of 2 datagrams reached the open port", n)
+	}
+}
+
+func TestLossDropsAboutItsShare(t *testing.T) {
+	peer := reflectingPeer(t)
+	checkReachable(t, peer.Remote)
+	peer.SetLoss(0.3)
+	// 0.7 * 0.7 of them come back: 74, with a standard deviation of 6.
+	if n := reflected(t, peer.Remote.Addr, 150, time.Second); n < 40 || n > 110 {
+		t.Errorf("%d of 150 came back", n)
+	}
+	peer.SetLoss(0)
+	if n := reflected(t, peer.Remote.Addr, 50, 20*time.Second); n != 50 {
+		t.Errorf("%d of 50 came back over a sound wire", n)
+	}
+}
+
+func TestDelayAppliesEachWay(t *testing.T) {
+	peer := reflectingPeer(t)
+	checkReachable(t, peer.Remote)
+	const delay = 200 * time.Millisecond
+	peer.SetDelay(delay)
+	start := time.Now()
+	if n := reflected(t, peer.Remote.Addr, 1, 20*time.Second); n != 1 || time.Since(start) < 2*delay*9/10 {
+		t.Errorf("%d came back, after %v", n, time.Since(start))
+	}
+}
+
+func TestMTUIsSetForEachEnd(t *testing.T) {
+	peer := reflectingPeer(t)
+	peer.SetMTU(9000, 600)
+	if out := shell(t, "ibv_devinfo -d "+peer.Local.Name+" | grep active_mtu"); !strings.Contains(out, "4096") {
+		t.Errorf("here: %s", out)
+	}
+	if out, _ := io.ReadAll(peer.Shell("ibv_devinfo | grep active_mtu")); !strings.Contains(string(out), "512") {
+		t.Errorf("there: %s", out)
+	}
+	peer.Restore()
+	checkReachable(t, peer.Remote)
+}
+
+func TestOutagesSpareTheControlPathAndEnd(t *testing.T) {
+	peer := reflectingPeer(t)
+	echo := peer.Shell("cat")
+	for name, outage := range map[string]func(){"Cut": peer.Cut, "LocalDown": peer.LocalDown, "RemoteDown": peer.RemoteDown} {
+		outage()
+		if reflected(t, peer.Remote.Addr, 1, 200*time.Millisecond) != 0 {
+			t.Errorf("%s: a datagram came back", name)
+		}
+		if active := portActive(t, peer.Local.Name); active == (name == "LocalDown") {
+			t.Errorf("%s: the local port is active: %v", name, active)
+		}
+		if _, err := fmt.Fprintln(echo, name); err != nil || echo.ReadLine() != name {
+			t.Errorf("%s: lost control of the peer: %v", name, err)
+		}
+		peer.Restore()
+		checkLink(t, peer.Local)
+		checkReachable(t, peer.Remote)
+	}
+}
+
+func TestFaultsEndWithTheirTest(t *testing.T) {
+	rxe.RequireGuest(t)
+	var device string
+	t.Run("break", func(t *testing.T) {
+		peer := rxe.RequirePeer(t)
+		device = peer.Local.Name
+		peer.SetLoss(1)
+		peer.Cut()
+		peer.RemoteDown()
+	})
+	if deviceExists(device) {
+		t.Errorf("%s outlived its test", device)
+	}
+	checkReachable(t, reflectingPeer(t).Remote)
+}
