@@ -207,7 +207,7 @@ func (l *Listener) accept() error {
 }
 
 // makeRoom evicts the oldest silent connection, or pauses if none has had its
-// grace yet. The poller reaps it before it looks at the backlog again.
+// grace yet. The backlog's event comes again, and finds the room.
 func (l *Listener) makeRoom() {
 	l.p.mu.Lock()
 	r := oldest(&l.silent)

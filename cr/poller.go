@@ -46,6 +46,10 @@ type Poller struct {
 	reaped, failed uint64
 }
 
+// reapBatch is how many records are reaped between looks at the sockets, so
+// that freeing an endpoint with many peers does not stall other handshakes.
+const reapBatch = 64
+
 // atOnce is a deadline that has always passed.
 var atOnce = time.Unix(1, 0)
 
@@ -195,6 +199,10 @@ func (p *Poller) doChores() bool {
 	p.resumeListeners(now)
 	marked, buffered := p.marked, p.buffered
 	p.marked, p.buffered = nil, nil
+	if len(marked) > reapBatch {
+		marked, p.marked = marked[:reapBatch], marked[reapBatch:]
+		p.wakeBy(atOnce)
+	}
 	p.mu.Unlock()
 
 	for _, r := range buffered {
