@@ -54,6 +54,10 @@ func RequireGuest(t testing.TB) Link {
 	return Require(t)
 }
 
+// InGuest reports whether this process runs in a guest. TestMain can use it to do slow work, such
+// as building a program, on the host alone, and pass the result on in the environment.
+func InGuest() bool { return vm.Inside() }
+
 func unavailable(t testing.TB, need string) {
 	t.Helper()
 	switch {
