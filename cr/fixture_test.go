@@ -23,6 +23,14 @@ var (
 	loopback6 = netip.MustParseAddrPort("[::1]:0")
 )
 
+// The runtime opens two descriptors of its own for the first pollable file.
+// They must not count as a leak of whichever test comes first.
+func init() {
+	if r, w, err := os.Pipe(); err == nil {
+		_, _ = r.Close(), w.Close()
+	}
+}
+
 func message(typ QPType, qpn uint32, privateData string) Message {
 	m := Message{Type: typ, QPN: qpn, GID: [16]byte{0xfe, 0x80, 15: 1}, LID: 7, MTU: 1024, ReadDepth: 4}
 	if privateData != "" {
