@@ -5,7 +5,6 @@ import (
 	"io"
 	"net"
 	"net/netip"
-	"os/exec"
 	"strings"
 	"testing"
 	"time"
@@ -69,18 +68,8 @@ func checkReachable(t *testing.T, link rxe.Link) {
 	}
 }
 
-// pingPong runs ibv_rc_pingpong across the wire, and returns the client's output and failure.
-func pingPong(t *testing.T, peer *rxe.Peer, local netip.Addr) (string, error) {
-	t.Helper()
-	// Both ends list their GIDs in the same order.
-	args := fmt.Sprintf("-d %s -g %d -n 5 -e", peer.Local.Name, gidIndex(t, peer.Local.Name, local))
-	server := peer.Shell("ibv_rc_pingpong " + args + " & until grep -q ':4853 [0:]* 0A' /proc/net/tcp*; do sleep 0.05; done; echo listening; wait $!")
-	defer server.Kill()
-	for server.ReadLine() != "listening" {
-	}
-	out, err := exec.Command("ibv_rc_pingpong", append(strings.Fields(args), peer.Remote.Addr.String())...).CombinedOutput()
-	return string(out), err
-}
+// awaitPingPong is a command that returns once ibv_rc_pingpong listens on its port, 0x4853.
+const awaitPingPong = "until grep -q ':4853 [0:]* 0A' /proc/net/tcp*; do sleep 0.05; done"
 
 func TestPeerIsAnotherMachineThatRoCEReaches(t *testing.T) {
 	peer := rxe.RequirePeer(t)
@@ -88,8 +77,13 @@ func TestPeerIsAnotherMachineThatRoCEReaches(t *testing.T) {
 	if peer.Shell("cat /proc/sys/kernel/random/boot_id").ReadLine() == readText(t, "/proc/sys/kernel/random/boot_id") {
 		t.Error("the peer runs on this kernel")
 	}
-	if out, err := pingPong(t, peer, peer.Local.Addr); err != nil || !strings.Contains(out, "5 iters") {
-		t.Errorf("%v\n%s", err, out)
+	// Both ends list their GIDs in the same order.
+	pingPong := fmt.Sprintf("ibv_rc_pingpong -d %s -g %d -n 5 -e", peer.Local.Name, gidIndex(t, peer.Local.Name, peer.Local.Addr))
+	server := peer.Shell(pingPong + " & " + awaitPingPong + "; echo listening; wait $!")
+	for server.ReadLine() != "listening" {
+	}
+	if out := shell(t, pingPong+" "+peer.Remote.Addr.String()); !strings.Contains(out, "5 iters") || server.Wait() != 0 {
+		t.Errorf("the ping-pong did not finish:\n%s", out)
 	}
 }
 

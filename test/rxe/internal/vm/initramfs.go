@@ -83,7 +83,7 @@ func (c *cpio) add(name string, kind int, data []byte) {
 	c.WriteString("070701")
 	// Inode, mode, owner, group, links, time, size, four device numbers, name size, checksum.
 	for _, field := range []int{c.Len(), kind | 0o755, 0, 0, 1, 0, len(data), 0, 0, 0, 0, len(name) + 1, 0} {
-		fmt.Fprintf(c, "%08x", field)
+		fmt.Fprintf(&c.Buffer, "%08x", field)
 	}
 	for _, part := range [][]byte{[]byte(name + "\x00"), data} {
 		c.Write(part)
