@@ -1,0 +1,76 @@
+# docs/testing.md describes these targets and their variables.
+KERNELS ?= 6.12 6.1
+PACKAGES ?= ./...
+TESTFLAGS ?=
+VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null)
+export KERNELS PACKAGES
+
+GOLANGCI_LINT_VERSION := v2.15.0
+GOLANGCI_LINT := bin/golangci-lint-$(GOLANGCI_LINT_VERSION)/golangci-lint
+
+QEMU_amd64 := qemu-system-x86
+QEMU_arm64 := qemu-system-arm
+GUEST_PACKAGES = $(QEMU_$(shell go env GOHOSTARCH)) xz-utils zstd
+# The C programs that the tests run as peers, and what it takes to compile those of our own.
+TEST_PACKAGES := gcc libc6-dev linux-libc-dev git iproute2 kmod ibverbs-utils ibverbs-providers \
+	rdmacm-utils perftest dapl2-utils libdapl-dev libibverbs-dev librdmacm-dev
+
+INSTALL := scripts/install-packages.sh
+BUILD = CGO_ENABLED=0 go build -trimpath -buildvcs=false -ldflags '$(if $(VERSION),-X main.version=$(VERSION))'
+
+.PHONY: build demo test test-race soak test-arm64 lint dist guests clean bin/rxe-guest
+
+build:
+	$(BUILD) -o bin/scm-pingpong ./cmd/scm-pingpong
+
+demo: build bin/rxe-guest
+	@if bin/scm-pingpong --check >/dev/null 2>&1; then \
+		scripts/ping-pong.sh bin/scm-pingpong; \
+	else \
+		echo "No usable RDMA device here, so this runs on soft-RoCE in a throw-away QEMU guest."; \
+		$(INSTALL) $(GUEST_PACKAGES) && \
+		bin/rxe-guest run -timeout 5m scripts/ping-pong.sh bin/scm-pingpong </dev/null; \
+	fi
+
+test: guests
+	@scripts/test.sh $(TESTFLAGS)
+
+test-race: guests
+	@CGO_ENABLED=1 scripts/test.sh -race -timeout 30m $(TESTFLAGS)
+
+soak: guests
+	@PURERDMA_SOAK=1 scripts/test.sh -timeout 3h $(TESTFLAGS)
+
+# An arm64 guest on an amd64 machine has busybox but none of the machine's own programs.
+ARM64_GUEST = $(CURDIR)/bin/rxe-guest run -arch arm64 -kernel $(firstword $(KERNELS)) -timeout 20m
+test-arm64: bin/rxe-guest
+	@$(INSTALL) $(QEMU_arm64) xz-utils
+	GOARCH=arm64 CGO_ENABLED=0 PURERDMA_STRICT=1 go test -count=1 -exec '$(ARM64_GUEST)' $(TESTFLAGS) ./uverbs
+	GOARCH=arm64 $(BUILD) -o bin/arm64/scm-pingpong ./cmd/scm-pingpong
+	$(ARM64_GUEST) scripts/ping-pong.sh bin/arm64/scm-pingpong </dev/null
+
+guests: bin/rxe-guest
+	@$(INSTALL) $(GUEST_PACKAGES) $(TEST_PACKAGES)
+	@for kernel in $(KERNELS); do bin/rxe-guest prepare -kernel $$kernel || exit; done
+
+bin/rxe-guest:
+	@CGO_ENABLED=0 go build -buildvcs=false -o $@ ./test/rxe/cmd/rxe-guest
+
+lint: $(GOLANGCI_LINT)
+	@$(INSTALL) shellcheck
+	@unformatted=$$(gofmt -l .) && [ -z "$$unformatted" ] || { echo "gofmt would change: $$unformatted"; exit 1; }
+	go vet ./...
+	$(GOLANGCI_LINT) run ./...
+	shellcheck .ci/run $$(find . -name '*.sh')
+
+$(GOLANGCI_LINT):
+	GOBIN=$(CURDIR)/$(@D) go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(GOLANGCI_LINT_VERSION)
+
+dist:
+	rm -rf dist
+	GOOS=linux GOARCH=amd64 GOAMD64=v1 $(BUILD) -o dist/scm-pingpong-linux-amd64 ./cmd/scm-pingpong
+	GOOS=linux GOARCH=arm64 GOARM64=v8.0 $(BUILD) -o dist/scm-pingpong-linux-arm64 ./cmd/scm-pingpong
+	cd dist && sha256sum scm-pingpong-* >SHA256SUMS
+
+clean:
+	rm -rf bin dist
