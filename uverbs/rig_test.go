@@ -1,0 +1,304 @@
+package uverbs_test
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"io"
+	"math/rand/v2"
+	"net/netip"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/purerdma/purerdma/test/rxe"
+	"github.com/purerdma/purerdma/uverbs"
+)
+
+const (
+	patience = 20 * time.Second
+	qkey     = 0x1234abcd
+
+	remoteAccess = uverbs.AccessRemoteWrite | uverbs.AccessRemoteRead | uverbs.AccessRemoteAtomic
+	fullAccess   = uverbs.AccessLocalWrite | uverbs.AccessMWBind | remoteAccess
+)
+
+var routes = []uverbs.Route{uverbs.RouteIoctl, uverbs.RouteWrite}
+
+// rig is an open device with a PD. What it makes is closed when the test ends.
+type rig struct {
+	testing.TB
+	ctx  context.Context
+	link rxe.Link
+	dev  *uverbs.Device
+	pd   *uverbs.PD
+	self uverbs.Path // to the device's own IPv4 GID
+}
+
+// onRoutes runs test under the leak check, once on each route.
+func onRoutes(t *testing.T, test func(*rig), options ...rxe.LeakOption) {
+	t.Helper()
+	link := rxe.Require(t)
+	for _, route := range routes {
+		t.Run(route.String(), func(t *testing.T) {
+			rxe.CheckLeaks(t, options...)
+			test(newRig(t, link, route))
+		})
+	}
+}
+
+func newRig(t testing.TB, link rxe.Link, route uverbs.Route) *rig {
+	t.Helper()
+	ctx, cancel := context.WithTimeout(context.Background(), patience)
+	t.Cleanup(cancel)
+	r := &rig{TB: t, ctx: ctx, link: link}
+	r.dev = keep(r, must(uverbs.Open(link.Name, &uverbs.Config{Route: route})))
+	r.pd = keep(r, must(r.dev.NewPD()))
+	r.self = pathTo(r.dev, link.Addr, link.Addr)
+	return r
+}
+
+// run is t.Run on the same device.
+func (r *rig) run(name string, test func(*rig)) {
+	r.TB.(*testing.T).Run(name, func(t *testing.T) {
+		ctx, cancel := context.WithTimeout(context.Background(), patience)
+		defer cancel()
+		sub := *r
+		sub.TB, sub.ctx = t, ctx
+		test(&sub)
+	})
+}
+
+func pathTo(dev *uverbs.Device, from, to netip.Addr) uverbs.Path {
+	for _, entry := range must(dev.GIDs(1)) {
+		if entry.GID.Addr() == from.WithZone("") {
+			return uverbs.Path{GID: to.As16(), GIDIndex: entry.Index}
+		}
+	}
+	panic("no GID for " + from.String())
+}
+
+// must is for set-up that the test is not about.
+func must[T any](v T, err error) T {
+	check(err)
+	return v
+}
+
+func check(err error) {
+	if err != nil {
+		panic(err)
+	}
+}
+
+func keep[T io.Closer](r *rig, object T) T {
+	r.Cleanup(func() {
+		if err := object.Close(); err != nil {
+			r.Error(err)
+		}
+	})
+	return object
+}
+
+func (r *rig) ok(err error) {
+	r.Helper()
+	if err != nil {
+		r.Fatal(err)
+	}
+}
+
+func wantError(t testing.TB, err, target error, words ...string) {
+	t.Helper()
+	if !errors.Is(err, target) {
+		t.Fatalf("got error %v, want %v", err, target)
+	}
+	for _, word := range words {
+		if !strings.Contains(err.Error(), word) {
+			t.Errorf("%q does not say %q", err, word)
+		}
+	}
+}
+
+func equal[T comparable](t testing.TB, what string, got, want T) {
+	t.Helper()
+	if got != want {
+		t.Errorf("%s is %v, want %v", what, got, want)
+	}
+}
+
+func sameBytes(t testing.TB, got, want []byte) {
+	t.Helper()
+	if !bytes.Equal(got, want) {
+		at := 0
+		for at < min(len(got), len(want)) && got[at] == want[at] {
+			at++
+		}
+		t.Errorf("%d bytes differ from the %d wanted at %d: %.8x, want %.8x", len(got), len(want), at, got[at:], want[at:])
+	}
+}
+
+func (r *rig) eventually(what string, done func() bool) {
+	r.Helper()
+	for !done() {
+		if r.ctx.Err() != nil {
+			r.Fatalf("timed out waiting until %s", what)
+		}
+		time.Sleep(time.Millisecond)
+	}
+}
+
+// event returns the next event of one type.
+func (r *rig) event(kind uverbs.EventType) uverbs.Event {
+	r.Helper()
+	for {
+		e, err := r.dev.NextEvent(r.ctx)
+		if err != nil {
+			r.Fatalf("waiting for %v: %v", kind, err)
+		}
+		if e.Type == kind {
+			return e
+		}
+	}
+}
+
+func noise(n int) []byte {
+	b := make([]byte, n)
+	for i := range b {
+		b[i] = byte(rand.N(255) + 1)
+	}
+	return b
+}
+
+func (r *rig) register(buf []byte, access uverbs.Access) *uverbs.MR {
+	return keep(r, must(r.pd.Register(buf, access)))
+}
+
+// source registers n random bytes, none of them zero, and sink n zeros.
+func (r *rig) source(n int) *uverbs.MR { return r.register(noise(n), fullAccess) }
+func (r *rig) sink(n int) *uverbs.MR   { return r.register(make([]byte, n), fullAccess) }
+
+func part(mr *uverbs.MR, offset, length int) []uverbs.SGE {
+	return []uverbs.SGE{must(mr.SGE(offset, length))}
+}
+
+func whole(mr *uverbs.MR) []uverbs.SGE { return part(mr, 0, len(mr.Bytes())) }
+
+// end is a QP with a CQ of its own.
+type end struct {
+	*uverbs.QP
+	r  *rig
+	cq *uverbs.CQ
+}
+
+// newEnd makes a QP in RESET. Both queues complete on cfg.SendCQ, or on a new CQ.
+func (r *rig) newEnd(cfg uverbs.QPConfig) end {
+	if cfg.SendCQ == nil {
+		cfg.SendCQ = keep(r, must(r.dev.NewCQ(255)))
+	}
+	cfg.RecvCQ = cfg.SendCQ
+	return end{keep(r, must(r.pd.NewQP(&cfg))), r, cfg.SendCQ}
+}
+
+// pair returns two QPs in RTS, connected to each other unless they are UD.
+func (r *rig) pair(cfg uverbs.QPConfig) (a, b end) {
+	a, b = r.newEnd(cfg), r.newEnd(cfg)
+	r.connect(a, b)
+	return a, b
+}
+
+func (r *rig) rc() (a, b end) { return r.pair(uverbs.QPConfig{Type: uverbs.RC}) }
+func (r *rig) ud() (a, b end) { return r.pair(uverbs.QPConfig{Type: uverbs.UD}) }
+
+func (r *rig) connect(a, b end) {
+	r.Helper()
+	r.ok(bringUp(a.QP, attrFor(r.self, b.Number()), uverbs.StateRTS))
+	r.ok(bringUp(b.QP, attrFor(r.self, a.Number()), uverbs.StateRTS))
+}
+
+func attrFor(path uverbs.Path, peer uint32) uverbs.QPAttr {
+	return uverbs.QPAttr{
+		Access: remoteAccess, Port: 1, QKey: qkey, Path: path, MTU: 1024, DestQPN: peer,
+		SendPSN: 0xfffffe, RecvPSN: 0xfffffe, // so that every test wraps them
+		ReadsOut: 4, ReadsIn: 4, Timeout: 18, Retries: 6, RNRRetries: 7, RNRTimer: 14,
+	}
+}
+
+// bringUpMasks holds what the moves to INIT, RTR and RTS need.
+var bringUpMasks = map[uverbs.QPType][3]uverbs.QPMask{
+	uverbs.UD: {uverbs.AttrPKeyIndex | uverbs.AttrPort | uverbs.AttrQKey, 0, uverbs.AttrSendPSN},
+	uverbs.UC: {
+		uverbs.AttrPKeyIndex | uverbs.AttrPort | uverbs.AttrAccess,
+		uverbs.AttrPath | uverbs.AttrMTU | uverbs.AttrDestQPN | uverbs.AttrRecvPSN,
+		uverbs.AttrSendPSN,
+	},
+	uverbs.RC: {
+		uverbs.AttrPKeyIndex | uverbs.AttrPort | uverbs.AttrAccess,
+		uverbs.AttrPath | uverbs.AttrMTU | uverbs.AttrDestQPN | uverbs.AttrRecvPSN | uverbs.AttrReadsIn | uverbs.AttrRNRTimer,
+		uverbs.AttrSendPSN | uverbs.AttrReadsOut | uverbs.AttrTimeout | uverbs.AttrRetries | uverbs.AttrRNRRetries,
+	},
+}
+
+// bringUp takes a QP from RESET to a state no later than RTS.
+func bringUp(qp *uverbs.QP, attr uverbs.QPAttr, to uverbs.QPState) error {
+	for attr.State = uverbs.StateInit; attr.State <= to; attr.State++ {
+		if err := qp.Modify(attr, uverbs.AttrState|bringUpMasks[qp.Type()][attr.State-1]); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (e end) moveTo(state uverbs.QPState) {
+	e.r.Helper()
+	e.r.ok(e.Modify(uverbs.QPAttr{State: state}, uverbs.AttrState))
+}
+
+func (e end) receive(id uint64, sges []uverbs.SGE) {
+	e.r.Helper()
+	e.r.ok(e.PostRecv(uverbs.RecvRequest{ID: id, SGEs: sges}))
+}
+
+// next waits for a completion, whatever its status.
+func (e end) next() uverbs.Completion {
+	e.r.Helper()
+	var c [1]uverbs.Completion
+	_, err := e.cq.Wait(e.r.ctx, uverbs.WaitSleep, c[:])
+	e.r.ok(err)
+	return c[0]
+}
+
+// expect waits for a successful completion of op.
+func (e end) expect(op uverbs.CompletionOp) uverbs.Completion {
+	e.r.Helper()
+	c := e.next()
+	if c.Status != uverbs.StatusSuccess || c.Op != op || c.QPN != e.Number() {
+		e.r.Fatalf("got completion %+v, want a success of operation %d on QP %d", c, op, e.Number())
+	}
+	return c
+}
+
+// post posts one request, signalled.
+func (e end) post(request uverbs.SendRequest) {
+	e.r.Helper()
+	request.Flags |= uverbs.SendSignaled
+	e.r.ok(e.PostSend(request))
+}
+
+func (e end) expectNothing() {
+	e.r.Helper()
+	var c [1]uverbs.Completion
+	if must(e.cq.Poll(c[:])) != 0 {
+		e.r.Errorf("unexpected completion %+v", c[0])
+	}
+}
+
+// sendTo moves a fresh message from e to its connected peer, and checks it.
+func (e end) sendTo(peer end, size int) {
+	e.r.Helper()
+	src, dst := e.r.source(size), e.r.sink(size+1)
+	peer.receive(7, whole(dst))
+	e.post(uverbs.SendRequest{ID: 8, SGEs: whole(src)})
+	equal(e.r, "the send's id", e.expect(uverbs.CompletedSend).ID, 8)
+	c := peer.expect(uverbs.CompletedRecv)
+	equal(e.r, "the receive's id", c.ID, 7)
+	sameBytes(e.r, dst.Bytes()[:c.Length], src.Bytes())
+}
