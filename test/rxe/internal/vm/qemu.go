@@ -16,21 +16,25 @@ import (
 )
 
 const (
-	memoryEnv = "PURERDMA_MEMORY"
-	cpusEnv   = "PURERDMA_CPUS"
-	accelEnv  = "PURERDMA_ACCEL"
+	memoryEnv  = "PURERDMA_MEMORY"
+	cpusEnv    = "PURERDMA_CPUS"
+	accelEnv   = "PURERDMA_ACCEL"
+	cmdlineEnv = "PURERDMA_CMDLINE"
 )
 
 // kernelArgs trade hardening that a throw-away guest has no use for against emulated time, and
-// make an oops end the guest.
-const kernelArgs = "loglevel=5 oops=panic panic=-1 mitigations=off nokaslr init_on_alloc=0 randomize_kstack_offset=off " +
-	"audit=0 apparmor=0 cryptomgr.notests dummy.numdummies=0 bonding.max_bonds=0"
+// make an oops end the guest. norandmaps matters most: QEMU translates a program anew for each
+// address that it is loaded at.
+const kernelArgs = "loglevel=5 oops=panic panic=-1 " +
+	"norandmaps nokaslr mitigations=off rodata=off init_on_alloc=0 randomize_kstack_offset=off " +
+	"audit=0 apparmor=0 cryptomgr.notests initcall_blacklist=jent_mod_init swiotlb=noforce " +
+	"dummy.numdummies=0 bonding.max_bonds=0"
 
 var platforms = map[string]struct{ program, debian, machine, cpu, kernelArgs string }{
 	"amd64": {
 		program: "qemu-system-x86_64", debian: "qemu-system-x86", machine: "pc,usb=off,smm=off,vmport=off",
-		// With ERMS, copies use "rep movsb", which QEMU runs a byte at a time.
-		cpu:        "max,-erms,-la57,-smap,-smep,-pku,-pks,-mpx",
+		// This is x86-64-v2 with AES. With "max", copies use "rep movsb", which QEMU runs a byte at a time.
+		cpu:        "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,+aes,+pclmulqdq,+rdrand,+rdtscp,+arat",
 		kernelArgs: "console=ttyS0 tsc=reliable no_timer_check i8042.noaux i8042.nokbd",
 	},
 	"arm64": {
@@ -88,7 +92,7 @@ func (j *Job) boot(s side, ports map[string]*os.File, wire *os.File) (*machine, 
 	add("-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-serial", "stdio",
 		"-machine", platform.machine, "-accel", accel, "-cpu", cpu, "-smp", cpus, "-m", memory,
 		"-kernel", j.Image.Kernel(), "-initrd", "/proc/self/fd/"+pass(initramfs),
-		"-append", strings.Join([]string{kernelArgs, platform.kernelArgs, "hostname=" + string(s), os.Getenv("PURERDMA_CMDLINE")}, " "),
+		"-append", strings.Join([]string{kernelArgs, platform.kernelArgs, "hostname=" + string(s), os.Getenv(cmdlineEnv)}, " "),
 		"-fsdev", "local,id=host,path=/,security_model=none,readonly=on,multidevs=remap",
 		"-device", "virtio-9p-pci,fsdev=host,mount_tag=host",
 		"-device", "virtio-serial-pci,max_ports=3")
