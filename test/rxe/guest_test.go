@@ -110,6 +110,21 @@ func TestGuestLoadsModulesOnDemand(t *testing.T) {
 	shell(t, "ip link add near type veth peer name far; ip link delete near; modprobe bonding; test -d /sys/module/bonding")
 }
 
+// With the harness's own directory hidden, a guest is a real host that has a device.
+func TestRealHostLendsItsDeviceAndIsNotChanged(t *testing.T) {
+	rxe.RequireGuest(t)
+	out := shell(t, `unshare -m sh -ec 'mount -t tmpfs none /.guest; unset PURERDMA_KERNEL PURERDMA_STRICT; exec "$0" "$@"' '`+
+		os.Args[0]+`' -test.v -test.run 'TestRoleGets|TestExtraLink'`)
+	for _, want := range []string{
+		"PASS: TestRoleGetsItsLinkArgumentsAndStreams/local", "SKIP: TestRoleGetsItsLinkArgumentsAndStreams/remote",
+		"SKIP: TestExtraLink", "using this machine's rxe0",
+	} {
+		if !strings.Contains(out, want) {
+			t.Errorf("the output lacks %q:\n%s", want, out)
+		}
+	}
+}
+
 func TestExtraLinkCanBeBrokenAndIsRemoved(t *testing.T) {
 	rxe.RequireGuest(t)
 	var name string

@@ -33,8 +33,6 @@ import (
 	"github.com/purerdma/purerdma/test/rxe/internal/vm"
 )
 
-const strictEnv = "PURERDMA_STRICT"
-
 // An Option changes the guest that [Main] boots.
 type Option struct{ apply func(*vm.Job) }
 
@@ -98,7 +96,7 @@ func exit(err error) {
 }
 
 func chooseGuest() (image.Image, error) {
-	if device, ok := softroce.Find(); ok && os.Getenv(image.KernelEnv) == "" && !strict() {
+	if device, ok := softroce.Find(); ok && os.Getenv(image.KernelEnv) == "" && !vm.Strict() {
 		return image.Image{}, fmt.Errorf("the tests are using this machine's %s; run `make test`, or set %s", device.Name, image.KernelEnv)
 	}
 	im, err := image.Choose("", "")
@@ -109,11 +107,6 @@ func chooseGuest() (image.Image, error) {
 		err = fmt.Errorf("%w; run `make test`, or `go run github.com/purerdma/purerdma/test/rxe/cmd/rxe-guest prepare`", err)
 	}
 	return im, err
-}
-
-func strict() bool {
-	value := os.Getenv(strictEnv)
-	return value != "" && value != "0"
 }
 
 func runInGuest(job *vm.Job) (status int, err error) {

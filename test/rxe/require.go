@@ -63,8 +63,8 @@ func unavailable(t testing.TB, need string) {
 	switch {
 	case !mainCalled:
 		t.Fatalf("%s, but the package's TestMain does not call rxe.Main", need)
-	case strict():
-		t.Fatalf("%s, and %s forbids a skip: %v", need, strictEnv, noGuest)
+	case vm.Strict():
+		t.Fatalf("%s, and %s forbids a skip: %v", need, vm.StrictEnv, noGuest)
 	default:
 		t.Skipf("%s: %v", need, noGuest)
 	}

@@ -11,7 +11,7 @@ import (
 // consoleEnv shows the console after every run, not only after a fault or a warning.
 const consoleEnv = "PURERDMA_CONSOLE"
 
-const kernelFault = `(?m)^.*(BUG:|kernel BUG|Oops|Kernel panic|general protection fault|blocked for more than).*$`
+const kernelFault = `(?m)^.*(\bBUG:|kernel BUG|Oops|Kernel panic|general protection fault|blocked for more than).*$`
 
 // A console holds what a machine's kernel and QEMU itself have printed. It is read once the
 // machine has ended.
@@ -21,10 +21,7 @@ type console struct {
 }
 
 func (c *console) Write(data []byte) (int, error) {
-	const limit = 4 << 20
-	if len(c.text) < limit {
-		c.text = append(c.text, bytes.ReplaceAll(data, []byte("\r"), nil)...)
-	}
+	c.text = append(c.text, bytes.ReplaceAll(data, []byte("\r"), nil)...)
 	return len(data), nil
 }
 

@@ -28,6 +28,15 @@ const (
 	silence = time.Minute
 )
 
+// StrictEnv makes a test fail where it would skip for want of a guest.
+const StrictEnv = "PURERDMA_STRICT"
+
+// Strict reports whether StrictEnv is on.
+func Strict() bool {
+	value := os.Getenv(StrictEnv)
+	return value != "" && value != "0"
+}
+
 // A Job is a program to run in a guest, in this process's directory and environment.
 type Job struct {
 	Image image.Image
