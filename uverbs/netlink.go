@@ -10,19 +10,9 @@ import (
 	"github.com/purerdma/purerdma/internal/abi"
 )
 
-// From <rdma/rdma_netlink.h>.
 const (
-	nldevClient        = 5 << 10
-	nldevGet           = 1
-	nldevGetChardev    = 15
-	nldevAttrIndex     = 1
-	nldevAttrName      = 2
-	nldevAttrNodeType  = 69
-	nldevAttrNodeName  = 70
-	nldevAttrNodeNum   = 72
-	nldevAttrDriverID  = 73
-	nldevDumpAttempts  = 5
-	nldevAttrTypeFlags = unix.NLA_F_NESTED | unix.NLA_F_NET_BYTEORDER
+	dumpAttempts  = 5
+	attrTypeFlags = unix.NLA_F_NESTED | unix.NLA_F_NET_BYTEORDER
 )
 
 // netlinkAttrs is one reply's attributes by type.
@@ -42,7 +32,7 @@ func (a netlinkAttrs) number(id uint16) uint64 {
 }
 
 func askNetlink(command, flags int, attrs ...*nl.RtAttr) ([]netlinkAttrs, error) {
-	req := nl.NewNetlinkRequest(nldevClient|command, flags)
+	req := nl.NewNetlinkRequest(command, flags)
 	for _, attr := range attrs {
 		req.AddData(attr)
 	}
@@ -58,35 +48,35 @@ func askNetlink(command, flags int, attrs ...*nl.RtAttr) ([]netlinkAttrs, error)
 		}
 		replies[i] = netlinkAttrs{}
 		for _, attr := range parsed {
-			replies[i][attr.Attr.Type&^nldevAttrTypeFlags] = attr.Value
+			replies[i][attr.Attr.Type&^attrTypeFlags] = attr.Value
 		}
 	}
 	return replies, nil
 }
 
 func fromNetlink() ([]candidate, error) {
-	devices, err := askNetlink(nldevGet, unix.NLM_F_DUMP)
-	for i := 1; i < nldevDumpAttempts && errors.Is(err, nl.ErrDumpInterrupted); i++ {
-		devices, err = askNetlink(nldevGet, unix.NLM_F_DUMP)
+	devices, err := askNetlink(abi.NetlinkGetDevices, unix.NLM_F_DUMP)
+	for i := 1; i < dumpAttempts && errors.Is(err, nl.ErrDumpInterrupted); i++ {
+		devices, err = askNetlink(abi.NetlinkGetDevices, unix.NLM_F_DUMP)
 	}
 	if err != nil {
 		return nil, err
 	}
 	var found []candidate
 	for _, device := range devices {
-		c := candidate{name: device.text(nldevAttrName)}
-		replies, err := askNetlink(nldevGetChardev, 0,
-			nl.NewRtAttr(nldevAttrIndex, device[nldevAttrIndex]),
-			nl.NewRtAttr(nldevAttrNodeType, nl.ZeroTerminated("uverbs")))
+		c := candidate{name: device.text(abi.NetlinkDeviceName)}
+		replies, err := askNetlink(abi.NetlinkGetNode, 0,
+			nl.NewRtAttr(abi.NetlinkDeviceIndex, device[abi.NetlinkDeviceIndex]),
+			nl.NewRtAttr(abi.NetlinkNodeType, nl.ZeroTerminated("uverbs")))
 		switch {
 		case errors.Is(err, unix.ENOENT), errors.Is(err, unix.EOPNOTSUPP):
 			// Nobody serves the type "uverbs" for this device.
 		case err != nil:
 			return nil, err
 		case len(replies) > 0:
-			c.node = replies[0].text(nldevAttrNodeName)
-			c.number = replies[0].number(nldevAttrNodeNum)
-			c.driver = abi.DriverID(replies[0].number(nldevAttrDriverID))
+			c.node = replies[0].text(abi.NetlinkNodeName)
+			c.number = replies[0].number(abi.NetlinkNodeNumber)
+			c.driver = abi.DriverID(replies[0].number(abi.NetlinkDriverID))
 		}
 		found = append(found, c)
 	}
