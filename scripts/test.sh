@@ -7,7 +7,7 @@ packages=${PACKAGES:-./...}
 failed=''
 for kernel in $KERNELS; do
 	[ -n "$packages" ] || break
-	echo "== go test $*, with kernel $kernel"
+	echo "== kernel $kernel: go test $*"
 	# shellcheck disable=SC2086
 	PURERDMA_STRICT=1 PURERDMA_KERNEL=$kernel go test -count=1 "$@" $packages || failed="$failed $kernel"
 	# shellcheck disable=SC2086

@@ -65,11 +65,11 @@ func RequirePeer(t testing.TB) *Peer {
 
 	p := &Peer{t: t}
 	t.Cleanup(func() {
-		p.Restore()
 		if err := p.local.Spec().DeleteDevice(); err != nil {
 			t.Error(err)
 		}
 	})
+	t.Cleanup(p.Restore)
 	p.local, p.remote = soundWire()
 	p.Local, p.Remote = p.apply()
 	return p

@@ -27,7 +27,7 @@ func TestSetupScript(t *testing.T) {
 	step("another's device", "$setup --name "+wire.Name+" --undo; test -e /sys/class/infiniband/"+wire.Name, 0, "did not make it")
 
 	step("a bare machine", "rdma link delete "+wire.Name+"; rmmod rdma_rxe", 0, "")
-	step("no module", `cd /lib/modules/*/; mv rdma_rxe.ko away; trap "mv $PWD/away $PWD/rdma_rxe.ko" EXIT; cd -; $setup `+wire.Netdev,
+	step("no module", `cd /lib/modules/$(uname -r); mv rdma_rxe.ko away; trap "mv $PWD/away $PWD/rdma_rxe.ko" EXIT; cd -; $setup `+wire.Netdev,
 		1, "linux-modules-extra-")
 
 	const ready = "rxe0 is ready on rxe0-net: address 198.18.71.1, GID index 1"

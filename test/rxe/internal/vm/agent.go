@@ -81,8 +81,6 @@ func setUpFiles() error {
 		return err
 	}
 	links := map[string]string{
-		"/lib/modules/" + unix.ByteSliceToString(uname.Release[:]): os.Getenv("PURERDMA_MODULES"),
-
 		"/sbin/modprobe": busybox, // the host's cannot read the image's index
 		"/dev/fd":        "/proc/self/fd",
 		"/dev/stdin":     "/proc/self/fd/0",
@@ -102,10 +100,12 @@ func setUpFiles() error {
 			return err
 		}
 	}
-	for dir, kind := range map[string]string{"/dev/shm": "tmpfs", "/dev/pts": "devpts"} {
-		if err := errors.Join(os.MkdirAll(dir, 0o755), unix.Mount(kind, dir, kind, 0, "")); err != nil {
-			return fmt.Errorf("mounting %s: %w", dir, err)
-		}
+	err := errors.Join(
+		mount("tmpfs", "/dev/shm", 0),
+		mount("devpts", "/dev/pts", 0),
+		mount(os.Getenv("PURERDMA_MODULES"), "/lib/modules/"+unix.ByteSliceToString(uname.Release[:]), unix.MS_BIND))
+	if err != nil {
+		return err
 	}
 	// Names must resolve or fail at once, whatever the host's own settings are.
 	for path, text := range map[string]string{
@@ -115,6 +115,14 @@ func setUpFiles() error {
 		if err := errors.Join(os.RemoveAll(path), os.WriteFile(path, []byte(text), 0o644)); err != nil {
 			return err
 		}
+	}
+	return nil
+}
+
+// mount takes a kind of file system as its source, or a directory to bind.
+func mount(source, dir string, flags uintptr) error {
+	if err := errors.Join(os.MkdirAll(dir, 0o755), unix.Mount(source, dir, source, flags, "")); err != nil {
+		return fmt.Errorf("mounting %s: %w", dir, err)
 	}
 	return nil
 }
