@@ -1,0 +1,105 @@
+package rc
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"os"
+	"time"
+
+	"github.com/purerdma/purerdma/internal/option"
+	"github.com/purerdma/purerdma/uverbs"
+)
+
+// Config holds an endpoint's options. Nil and zero fields mean the defaults,
+// with which an endpoint pins 80 KiB.
+type Config struct {
+	_ [0]func()
+
+	// MaxMessage is the largest message for Send and Recv, in bytes. The
+	// default is 4096. The endpoint pins RecvDepth + 4 times as much.
+	MaxMessage int
+	// SendDepth is how many operations can be in flight. The default is 15;
+	// one less than a power of two wastes the least.
+	SendDepth int
+	// RecvDepth is how many messages can arrive before Recv takes one. A peer
+	// that sends more is held back, and loses nothing. The default is 15.
+	RecvDepth int
+	// ReadDepth is how many reads and atomics each side may have at the other
+	// at once, if the peer agrees. The default is 16, or the device's limit.
+	ReadDepth int
+	// MTU caps the packet size. The default is the port's.
+	MTU uverbs.MTU
+
+	// UserReceives leaves it to the caller to supply the receive buffers, with
+	// RecvInto or PostRecv, so that nothing is copied. Recv then fails.
+	UserReceives bool
+	// PrivatePD gives the endpoint a protection domain of its own, so that
+	// what it shares is closed to all other peers, even if they guess the key.
+	PrivatePD bool
+
+	// Wait is how calls wait. The default is uverbs.WaitAuto.
+	Wait uverbs.WaitMode
+	// AckTimeout is how long a packet waits for its acknowledgement, rounded
+	// up to 4.096 µs times a power of two. The seventh time in a row fails the
+	// connection. The default is 268 ms.
+	AckTimeout time.Duration
+	// ProbeTimeout bounds the empty write with which a dialer proves the RDMA
+	// path. The default is 5 s, and a negative value sends no probe.
+	ProbeTimeout time.Duration
+	// Linger bounds how long Close waits for what was sent to arrive. The
+	// default is 5 s, and a negative value does not wait.
+	Linger time.Duration
+	// TrafficClass is the IP traffic class of the packets: DSCP and ECN.
+	TrafficClass uint8
+}
+
+const (
+	// A message this small travels in its work request, which spares a copy
+	// and the device's look-up of a key.
+	inlineSize = 256
+	// How many of the largest messages Send can have in flight.
+	stagedMessages = 4
+	largestMessage = 1 << 30
+	largestSlab    = 1 << 36
+)
+
+// withDefaults checks cfg against the device and returns a completed copy.
+func (cfg *Config) withDefaults(dev uverbs.DeviceAttr, port uverbs.PortAttr) (Config, error) {
+	var c Config
+	if cfg != nil {
+		c = *cfg
+	}
+	maxReads := min(dev.MaxReadsIn, dev.MaxReadsOut, 255)
+	c.MaxMessage = cmp.Or(c.MaxMessage, 4096)
+	c.SendDepth = cmp.Or(c.SendDepth, 15)
+	c.RecvDepth = cmp.Or(c.RecvDepth, 15)
+	c.ReadDepth = cmp.Or(c.ReadDepth, min(16, maxReads))
+	c.MTU = cmp.Or(c.MTU, port.ActiveMTU)
+	c.AckTimeout = cmp.Or(c.AckTimeout, 268*time.Millisecond)
+	c.ProbeTimeout = cmp.Or(c.ProbeTimeout, 5*time.Second)
+	c.Linger = cmp.Or(c.Linger, 5*time.Second)
+
+	maxDepth := min(dev.MaxQPDepth, dev.MaxCQSize/2)
+	err := errors.Join(
+		option.InRange("MaxMessage", c.MaxMessage, 1, largestMessage),
+		option.InRange("SendDepth", c.SendDepth, 1, maxDepth),
+		option.InRange("RecvDepth", c.RecvDepth, 1, maxDepth),
+		option.InRange("ReadDepth", c.ReadDepth, 0, maxReads),
+		option.Wait(c.Wait),
+		option.MTU(c.MTU),
+		option.InRange("AckTimeout", c.AckTimeout, time.Microsecond, time.Hour),
+	)
+	if err == nil && !c.UserReceives && c.MaxMessage*c.RecvDepth > largestSlab {
+		err = fmt.Errorf("%d receive buffers of %d bytes are too much to pin: %w", c.RecvDepth, c.MaxMessage, os.ErrInvalid)
+	}
+	c.MTU = min(c.MTU, port.ActiveMTU)
+	return c, err
+}
+
+// timeoutCode returns the least n for which 4.096 µs << n reaches d.
+func timeoutCode(d time.Duration) (n uint8) {
+	for n = 1; 4096*time.Nanosecond<<n < d; n++ {
+	}
+	return n
+}

@@ -1,0 +1,38 @@
+// Package rc is a reliable connection over RDMA: messages, one-sided reads,
+// writes and atomics on an [Endpoint], and a byte stream on a [Conn].
+//
+// A connection manager, package scm or cma, makes the endpoints:
+//
+//	ep, err := adapter.Dial(ctx, "db1:7000", nil, nil)
+//	...
+//	defer ep.Close()
+//	err = ep.Send(ctx, request)
+//	n, err := ep.Recv(ctx, reply)
+//
+// [Prepare] serves those who run a handshake of their own. RDMA traffic is
+// neither encrypted nor authenticated; TLS over a Conn gives both.
+//
+// # Ordering
+//
+// Operations start in the order in which they are posted, which for calls from
+// different goroutines is the order in which they get room in the queue, and
+// they complete in that order. A send, or a write with immediate data, reaches
+// the peer's Recv only after all earlier writes are in its memory. A read sees
+// all earlier writes. But a write that is posted while an earlier read or atomic
+// is still in flight may take effect first: wait for the read, or use
+// [Op.Fenced]. The bytes of one write land in no promised order.
+//
+// # Buffers
+//
+// When a call returns, the device no longer touches the buffer that it was
+// given. Send and Recv copy, so cancelling them is harmless. An operation on a
+// [Buffer], and an atomic, cannot be recalled once it is posted: cancelling it
+// then breaks the connection before the call returns. Only [Endpoint.Post] and
+// [Endpoint.PostRecv] keep buffers after they return, and say until when.
+//
+// # Failure
+//
+// Any failed operation ends the connection. Every call, then and later, gets
+// the first cause, in which errors.As finds a [uverbs.Status] if the device
+// reported it. Messages that had arrived are still delivered first.
+package rc

@@ -1,0 +1,215 @@
+package rc
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"slices"
+	"sync/atomic"
+
+	"github.com/purerdma/purerdma/internal/gate"
+	"github.com/purerdma/purerdma/uverbs"
+)
+
+// Prepared is an endpoint that has no peer yet: its QP is in INIT and its
+// receives are posted. A connection manager tells the peer its QPN, MTU and
+// ReadDepth, and calls Connect with what it learns in return. Its methods are
+// safe for concurrent use.
+type Prepared struct {
+	e     *Endpoint
+	spent atomic.Bool
+}
+
+// Prepare makes an endpoint on a port of pd's device, numbered from 1. The
+// caller must Connect or Close it.
+func Prepare(pd *uverbs.PD, port int, cfg *Config) (*Prepared, error) {
+	return prepare(pd, port, cfg, nil)
+}
+
+func prepare(pd *uverbs.PD, port int, cfg *Config, stream *Conn) (*Prepared, error) {
+	if pd == nil {
+		return nil, opError("prepare", fmt.Errorf("no PD: %w", os.ErrInvalid))
+	}
+	e := &Endpoint{pd: pd, port: port, stream: stream, sendGate: gate.New(), recvGate: gate.New()}
+	if err := e.build(cfg); err != nil {
+		return nil, opError("prepare", errors.Join(err, e.free()))
+	}
+	return &Prepared{e: e}, nil
+}
+
+// build makes what free frees.
+func (e *Endpoint) build(cfg *Config) error {
+	// Events can come as soon as the QP is on its port.
+	e.mu.Lock()
+	defer e.mu.Unlock()
+
+	dev := e.pd.Device()
+	port, err := dev.Port(e.port)
+	if err != nil {
+		return err
+	}
+	if port.State != uverbs.PortActive {
+		return e.portDown()
+	}
+	if e.cfg, err = cfg.withDefaults(dev.Attr(), port); err != nil {
+		return err
+	}
+	if e.cfg.PrivatePD {
+		if e.ownPD, err = dev.NewPD(); err != nil {
+			return err
+		}
+		e.pd = e.ownPD
+	}
+	if err := e.buildQueues(); err != nil {
+		return err
+	}
+	if e.cq, err = dev.NewCQ(e.cfg.SendDepth + e.cfg.RecvDepth); err != nil {
+		return err
+	}
+	e.qp, err = e.pd.NewQP(&uverbs.QPConfig{
+		Type: uverbs.RC, SendCQ: e.cq, RecvCQ: e.cq, OnEvent: e.onEvent,
+		Caps: uverbs.QPCaps{SendDepth: e.cfg.SendDepth, RecvDepth: e.cfg.RecvDepth, Inline: inlineSize},
+	})
+	if err != nil {
+		return err
+	}
+	// The QP lets everything through, as the probe needs. Only an MR opens memory.
+	err = e.qp.Modify(uverbs.QPAttr{
+		State: uverbs.StateInit, Port: e.port,
+		Access: uverbs.AccessRemoteRead | uverbs.AccessRemoteWrite | uverbs.AccessRemoteAtomic,
+	}, uverbs.AttrState|uverbs.AttrPKeyIndex|uverbs.AttrPort|uverbs.AttrAccess)
+	for i := 0; err == nil && !e.cfg.UserReceives && i < e.cfg.RecvDepth; i++ {
+		err = e.postReceive()
+	}
+	return err
+}
+
+// buildQueues registers one slab, and cuts it into the atomics' result cells,
+// the receive buffers and Send's staging ring.
+func (e *Endpoint) buildQueues() (err error) {
+	c := &e.cfg
+	staging, buffers := c.MaxMessage*min(c.SendDepth, stagedMessages), c.RecvDepth
+	if c.UserReceives {
+		buffers = 0
+	}
+	if e.stream != nil {
+		// A stream's data lands in its ring, so its receives share one buffer.
+		staging, buffers = e.stream.cfg.WriteBuffer, 1
+		if err := e.stream.in.open(e.pd, e.stream.cfg.ReadBuffer); err != nil {
+			return err
+		}
+	}
+	const cellBytes = cellCount * cellSize
+	size, page := cellBytes+buffers*c.MaxMessage+staging, os.Getpagesize()
+	// Go aligns whole pages to a page, so none is pinned for a few bytes.
+	if e.slab, err = e.pd.Register(make([]byte, (size+page-1)/page*page), uverbs.AccessLocalWrite); err != nil {
+		return err
+	}
+	slab := newRegion(e.slab, e.pd, true)
+	e.sq.init(c.SendDepth, slab.at(0, cellBytes), slab.at(size-staging, staging))
+	e.rq.slots = make([]recvSlot, c.RecvDepth)
+	for i := 0; buffers > 0 && i < c.RecvDepth; i++ {
+		e.rq.slots[i].use(slab.at(cellBytes+i%buffers*c.MaxMessage, c.MaxMessage))
+	}
+	return nil
+}
+
+// QPN returns the number of the endpoint's queue pair.
+func (p *Prepared) QPN() uint32 { return p.e.qp.Number() }
+
+// MTU returns the largest packet size that this side can use.
+func (p *Prepared) MTU() uverbs.MTU { return p.e.cfg.MTU }
+
+// ReadDepth returns how many of the peer's reads and atomics it serves at once.
+func (p *Prepared) ReadDepth() int { return p.e.cfg.ReadDepth }
+
+// Device returns the device that the endpoint is on.
+func (p *Prepared) Device() *uverbs.Device { return p.e.pd.Device() }
+
+// Peer is what a handshake has learnt about the other side, and the hooks by
+// which the endpoint reports to whoever ran it.
+type Peer struct {
+	_ [0]func()
+	// Path leads to the peer's port. Its Port is ignored.
+	Path uverbs.Path
+	// QPN, MTU and ReadDepth are those of the peer's [Prepared]. The smaller
+	// MTU is used.
+	QPN       uint32
+	MTU       uverbs.MTU
+	ReadDepth int
+	// SendPSN is our first packet's sequence number, and RecvPSN the peer's.
+	SendPSN, RecvPSN uint32
+
+	// What the endpoint's methods of these names return.
+	PrivateData           []byte
+	LocalAddr, RemoteAddr net.Addr
+
+	// OnEnd, if set, is called once, when the QP has been destroyed. With
+	// clean, all that was sent has arrived and the peer should hear of an
+	// orderly close; else it should hear of a failure. OnEnd must neither wait
+	// for nor call the endpoint.
+	OnEnd func(clean bool)
+	// OnClose, if set, is called once, after OnEnd, when Close has freed all else.
+	OnClose func()
+}
+
+const (
+	// Soft-RoCE takes 7 as "for ever", so that a dead path would never fail.
+	retries = 6
+	// A peer that has no receive posted is tried again every 0.64 ms, for ever.
+	rnrTimer, rnrRetries = 12, 7
+)
+
+// Connect moves the QP to RTS and returns the endpoint, which takes over all
+// that the Prepared owned. The peer's packets are accepted from then on. If
+// Connect fails, it closes the Prepared and calls none of the hooks.
+func (p *Prepared) Connect(peer Peer) (*Endpoint, error) {
+	if p.spent.Swap(true) {
+		return nil, opError("connect", fmt.Errorf("already connected or closed: %w", net.ErrClosed))
+	}
+	e := p.e
+	if err := e.connect(peer); err != nil {
+		return nil, opError("connect", errors.Join(err, e.Close()))
+	}
+	return e, nil
+}
+
+func (e *Endpoint) connect(peer Peer) error {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if e.failure != nil {
+		return e.failure
+	}
+	peer.Path.Port = e.port
+	if e.cfg.TrafficClass != 0 {
+		peer.Path.TrafficClass = e.cfg.TrafficClass
+	}
+	peer.MTU, peer.ReadDepth = min(peer.MTU, e.cfg.MTU), min(peer.ReadDepth, e.cfg.ReadDepth)
+	peer.PrivateData = slices.Clone(peer.PrivateData)
+	attr := uverbs.QPAttr{
+		State: uverbs.StateRTR, Path: peer.Path, MTU: peer.MTU, DestQPN: peer.QPN,
+		RecvPSN: peer.RecvPSN, ReadsIn: e.cfg.ReadDepth, RNRTimer: rnrTimer,
+		SendPSN: peer.SendPSN, ReadsOut: peer.ReadDepth, RNRRetries: rnrRetries,
+		Timeout: timeoutCode(e.cfg.AckTimeout), Retries: retries,
+	}
+	if err := e.qp.Modify(attr, uverbs.AttrState|uverbs.AttrPath|uverbs.AttrMTU|uverbs.AttrDestQPN|
+		uverbs.AttrRecvPSN|uverbs.AttrReadsIn|uverbs.AttrRNRTimer); err != nil {
+		return err
+	}
+	attr.State = uverbs.StateRTS
+	if err := e.qp.Modify(attr, uverbs.AttrState|uverbs.AttrSendPSN|uverbs.AttrReadsOut|
+		uverbs.AttrTimeout|uverbs.AttrRetries|uverbs.AttrRNRRetries); err != nil {
+		return err
+	}
+	e.peer = peer
+	return nil
+}
+
+// Close frees a Prepared that was not connected. After Connect it does nothing.
+func (p *Prepared) Close() error {
+	if p.spent.Swap(true) {
+		return nil
+	}
+	return p.e.Close()
+}

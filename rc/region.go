@@ -1,0 +1,113 @@
+package rc
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"syscall"
+
+	"github.com/purerdma/purerdma/uverbs"
+)
+
+// Region is memory that this side's operations can use without a copy. It is
+// closed to the peer; a [Grant] opens memory. It is safe for concurrent use.
+type Region struct {
+	registration
+	pd       *uverbs.PD
+	writable bool
+}
+
+// Register makes a Region of buf, a slice or a mapping of the caller's own, for
+// every endpoint on pd. buf stays pinned until the Region is closed. A
+// read-only mapping gives a Region that can only be sent or written from.
+func Register(pd *uverbs.PD, buf []byte) (*Region, error) {
+	mr, err := register(pd, buf, uverbs.AccessLocalWrite)
+	writable := err == nil
+	if errors.Is(err, syscall.EFAULT) {
+		mr, err = register(pd, buf, 0)
+	}
+	if err != nil {
+		return nil, opError("register", err)
+	}
+	return newRegion(mr, pd, writable), nil
+}
+
+// Register is [Register] on the endpoint's PD, for a Region that is closed with
+// the endpoint at the latest.
+func (e *Endpoint) Register(buf []byte) (r *Region, err error) {
+	err = e.own(func() (*registration, error) {
+		if r, err = Register(e.pd, buf); err != nil {
+			return nil, err
+		}
+		return &r.registration, nil
+	})
+	return r, err
+}
+
+func newRegion(mr *uverbs.MR, pd *uverbs.PD, writable bool) *Region {
+	return &Region{registration: registration{mr: mr}, pd: pd, writable: writable}
+}
+
+func (r *Region) at(offset, length int) Buffer { return Buffer{r, offset, length} }
+
+// Buffer returns the whole region.
+func (r *Region) Buffer() Buffer { return r.at(0, len(r.mr.Bytes())) }
+
+// Slice returns length bytes of the region from offset on, or [ErrRange].
+func (r *Region) Slice(offset, length int) (Buffer, error) { return r.Buffer().Slice(offset, length) }
+
+// Close unpins the memory, which the device then no longer touches. An
+// operation that is still using it fails, and ends its connection.
+func (r *Region) Close() error { return opError("close a region", r.close()) }
+
+// Buffer is a stretch of a [Region]. It is a small value, to be copied freely.
+// The zero Buffer is empty and serves for operations without data.
+type Buffer struct {
+	region         *Region
+	offset, length int
+}
+
+// Bytes returns the buffer's memory.
+func (b Buffer) Bytes() []byte {
+	if b.region == nil {
+		return nil
+	}
+	return b.region.mr.Bytes()[b.offset : b.offset+b.length : b.offset+b.length]
+}
+
+// Len returns the buffer's length.
+func (b Buffer) Len() int { return b.length }
+
+// Slice returns length bytes of the buffer from offset on, or [ErrRange].
+func (b Buffer) Slice(offset, length int) (Buffer, error) {
+	if err := checkSlice(offset, length, b.length); err != nil {
+		return Buffer{}, opError("slice", err)
+	}
+	return b.at(offset, length), nil
+}
+
+func (b Buffer) at(offset, length int) Buffer { return Buffer{b.region, b.offset + offset, length} }
+
+func (b Buffer) sge() uverbs.SGE {
+	if b.region == nil {
+		return uverbs.SGE{}
+	}
+	return uverbs.SGE{Addr: b.region.mr.Addr() + uint64(b.offset), Length: uint32(b.length), LKey: b.region.mr.LKey()}
+}
+
+// usable refuses a buffer on which the device would fail the connection.
+func (b Buffer) usable(pd *uverbs.PD, forWriting bool) error {
+	switch r := b.region; {
+	case r == nil:
+	case r.closed.Load():
+		return fmt.Errorf("the buffer's Region: %w", net.ErrClosed)
+	case r.pd != pd:
+		return fmt.Errorf("the buffer's Region is of another PD than the endpoint: %w", os.ErrInvalid)
+	case forWriting && !r.writable:
+		return fmt.Errorf("the buffer's Region is read-only: %w", os.ErrPermission)
+	case b.length > largestMessage:
+		return fmt.Errorf("%w: one operation moves at most %d bytes, not %d", ErrTooLarge, largestMessage, b.length)
+	}
+	return nil
+}

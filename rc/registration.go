@@ -1,0 +1,70 @@
+package rc
+
+import (
+	"fmt"
+	"net"
+	"os"
+	"sync/atomic"
+
+	"github.com/purerdma/purerdma/uverbs"
+)
+
+// registration is the MR behind a Region or a Grant.
+type registration struct {
+	mr     *uverbs.MR
+	owner  *Endpoint // nil if it was made on a bare PD
+	closed atomic.Bool
+}
+
+func (r *registration) close() error {
+	r.closed.Store(true)
+	// The owner forgets it only afterwards, so that the owner's Close waits
+	// for this one before it frees the PD.
+	err := r.mr.Close()
+	if e := r.owner; e != nil && err == nil {
+		e.mu.Lock()
+		delete(e.owned, r)
+		e.mu.Unlock()
+	}
+	return err
+}
+
+// own has the endpoint's Close free the registration that build makes.
+func (e *Endpoint) own(build func() (*registration, error)) error {
+	// Held so that Close cannot free the PD, or miss the result, meanwhile.
+	e.registering.RLock()
+	defer e.registering.RUnlock()
+	e.mu.Lock()
+	closing := e.closing
+	e.mu.Unlock()
+	if closing {
+		return opError("register", net.ErrClosed)
+	}
+	r, err := build()
+	if err != nil {
+		return err
+	}
+	r.owner = e
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if e.owned == nil {
+		e.owned = map[*registration]bool{}
+	}
+	e.owned[r] = true
+	return nil
+}
+
+func register(pd *uverbs.PD, buf []byte, access uverbs.Access) (*uverbs.MR, error) {
+	if pd == nil {
+		return nil, fmt.Errorf("no PD: %w", os.ErrInvalid)
+	}
+	return pd.Register(buf, access)
+}
+
+// checkSlice refuses a stretch that is not within size bytes.
+func checkSlice(offset, length, size int) error {
+	if offset < 0 || length < 0 || length > size-offset {
+		return fmt.Errorf("%w: %d bytes at offset %d, of %d", ErrRange, length, offset, size)
+	}
+	return nil
+}
