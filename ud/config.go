@@ -1,0 +1,93 @@
+package ud
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+
+	"github.com/purerdma/purerdma/cr"
+	"github.com/purerdma/purerdma/internal/option"
+	"github.com/purerdma/purerdma/uverbs"
+)
+
+// Config holds an endpoint's options. Nil and zero fields mean the defaults,
+// with which an endpoint pins less than 600 KiB.
+type Config struct {
+	_ [0]func()
+	// RecvDepth is how many datagrams can wait for RecvFrom; more are lost.
+	// Each takes about 4 KiB. The default is 127.
+	RecvDepth int
+	// SendDepth is how many calls of SendTo can be in flight. The default is 15.
+	SendDepth int
+	// MaxPeers caps the peers' records; the one least recently sent to goes
+	// first. The default is 4096.
+	MaxPeers int
+	// MTU caps the payload. The default is the port's.
+	MTU uverbs.MTU
+	// QKey is the key that datagrams for this endpoint must carry. The default
+	// is the connection manager's. Neither a datagram nor scm's handshake tells
+	// the sender's own key, so those addresses assume that it is the same;
+	// [Addr.WithQKey] says otherwise.
+	QKey uint32
+	// HopLimit is the IP hop limit. The default is 64.
+	HopLimit uint8
+	// TrafficClass is the IP traffic class: DSCP and ECN.
+	TrafficClass uint8
+	// Wait is how calls wait. The default is uverbs.WaitAuto.
+	Wait uverbs.WaitMode
+}
+
+// A Q_Key with this bit needs privilege, and in a request means "my own".
+const controlledQKey = 1 << 31
+
+func (cfg *Config) withDefaults(host *Host, port uverbs.PortAttr) (Config, error) {
+	var c Config
+	if cfg != nil {
+		c = *cfg
+	}
+	c.RecvDepth = cmp.Or(c.RecvDepth, 127)
+	c.SendDepth = cmp.Or(c.SendDepth, 15)
+	c.MaxPeers = cmp.Or(c.MaxPeers, 4096)
+	c.MTU = cmp.Or(c.MTU, port.ActiveMTU)
+	c.QKey = cmp.Or(c.QKey, host.QKey, cr.UDQKey)
+	dev := host.PD.Device().Attr()
+	maxDepth := min(dev.MaxQPDepth, dev.MaxCQSize/2)
+	err := errors.Join(
+		option.InRange("RecvDepth", c.RecvDepth, 1, maxDepth),
+		option.InRange("SendDepth", c.SendDepth, 1, maxDepth),
+		option.InRange("MaxPeers", c.MaxPeers, 1, 1<<30),
+		option.InRange("QKey", c.QKey, 1, controlledQKey-1),
+		option.Wait(c.Wait),
+		option.MTU(c.MTU),
+	)
+	c.MTU = min(c.MTU, port.ActiveMTU)
+	return c, err
+}
+
+// Host is what a connection manager lends an endpoint. PD, Port, Poller and
+// SourceGID must be set, and must outlive the endpoint.
+type Host struct {
+	_    [0]func()
+	PD   *uverbs.PD
+	Port int
+	// Poller keeps and reaps the peers' records.
+	Poller *cr.Poller
+	// SourceGID returns the index of the local GID to reach a remote one from.
+	// It is called concurrently.
+	SourceGID func(remote uverbs.GID) (index int, err error)
+	// QKey is the default of [Config.QKey]. Zero means uDAPL's.
+	QKey uint32
+	// OnDrop, if set, is called for each datagram that [Stats.Dropped] counts.
+	// It must not call the endpoint.
+	OnDrop func()
+	// OnClose, if set, is called once, when Close has freed all else.
+	OnClose func()
+}
+
+// opError names the call that failed.
+func opError(call string, err error) error {
+	if err == nil {
+		return nil
+	}
+	return fmt.Errorf("ud: %s: %w", call, err)
+}
