@@ -1,0 +1,87 @@
+package route
+
+import (
+	"math/bits"
+	"net/netip"
+	"slices"
+
+	"github.com/purerdma/purerdma/uverbs"
+)
+
+// candidate is a GID table entry, and whether this network namespace has its
+// address. The table also shows the addresses of other namespaces.
+type candidate struct {
+	uverbs.GIDEntry
+	owned bool
+}
+
+// Want is what is known when a source GID is chosen. Either field may be zero.
+type Want struct {
+	// Local is the address that the route to the peer leaves from.
+	Local netip.Addr
+	// Peer is the GID to reach.
+	Peer uverbs.GID
+}
+
+func (w Want) isLocal(gid uverbs.GID) bool { return w.Local.IsValid() && w.Local.As16() == gid }
+
+func (w Want) reaches(gid uverbs.GID) bool {
+	return w.Peer == uverbs.GID{} || w.Peer.Addr().Is4() == gid.Addr().Is4()
+}
+
+// model returns the address that the GID should resemble, if there is one.
+func (w Want) model() (netip.Addr, bool) {
+	if w.Peer != (uverbs.GID{}) {
+		return w.Peer.Addr(), true
+	}
+	return w.Local, w.Local.IsValid() && !w.Local.IsLoopback()
+}
+
+// best returns the usable entry that ranks highest, and of equals the first.
+func best(table []candidate, w Want) (chosen candidate, found bool) {
+	var top []int
+	for _, c := range table {
+		// RoCE v1 is not routed, and does not talk to v2.
+		if c.Type == uverbs.GIDTypeRoCEv1 || !w.reaches(c.GID) {
+			continue
+		}
+		if r := rank(c, w); !found || slices.Compare(r, top) > 0 {
+			chosen, top, found = c, r, true
+		}
+	}
+	return chosen, found
+}
+
+// rank lists a candidate's merits, the weightiest first.
+func rank(c candidate, w Want) []int {
+	ip := c.GID.Addr()
+	model, hasModel := w.model()
+	var prefix int
+	if hasModel {
+		prefix = commonPrefix(c.GID, model.As16())
+	}
+	return []int{
+		score(!hasModel || model.Is4() == ip.Is4()),
+		score(ip.IsLinkLocalUnicast() == (hasModel && model.IsLinkLocalUnicast())),
+		score(w.isLocal(c.GID)),
+		score(c.owned),
+		score(ip.Is4()),
+		prefix,
+	}
+}
+
+func score(merit bool) int {
+	if merit {
+		return 1
+	}
+	return 0
+}
+
+func commonPrefix(a, b uverbs.GID) (n int) {
+	for i := range a {
+		if n += bits.LeadingZeros8(a[i] ^ b[i]); a[i] != b[i] {
+			break
+		}
+	}
+	return n
+}
