@@ -24,7 +24,8 @@ type Path struct {
 	GIDIndex int
 	// LID is the remote port's, on InfiniBand.
 	LID uint16
-	// HopLimit is the IP hop limit; zero means 64.
+	// HopLimit is the IP hop limit; zero means 64. For a unicast GID on RoCE the
+	// kernel takes the route's in its place.
 	HopLimit uint8
 	// TrafficClass is the IP traffic class: DSCP and ECN.
 	TrafficClass uint8

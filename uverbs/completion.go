@@ -74,14 +74,14 @@ const (
 // CompletionFlags says which optional parts a completion has.
 type CompletionFlags uint32
 
-// The completion flags.
+// The completion flags, with the kernel's numbers.
 const (
 	// HasGRH says that the 40 bytes before a datagram hold its network header.
 	HasGRH CompletionFlags = 1 << 0
 	// HasImm says that Imm is set.
 	HasImm CompletionFlags = 1 << 1
 	// HasInvalidatedKey says that InvalidatedKey is set.
-	HasInvalidatedKey CompletionFlags = 1 << 3
+	HasInvalidatedKey CompletionFlags = 1 << 2
 )
 
 // Completion reports a finished work request. Unless Status is StatusSuccess,

@@ -80,7 +80,8 @@ func (cq *CQ) Poll(dst []Completion) (int, error) {
 }
 
 // Resize gives the queue room for at least size completions, and keeps those
-// that it holds. It fails if they would not fit.
+// that it holds. It fails if they would not fit. If the new ring cannot be
+// mapped, the queue looks empty and cannot be slept on until a Resize succeeds.
 func (cq *CQ) Resize(size int) error {
 	return cq.obj.command("resize CQ", func() error {
 		if err := checkRange("size", size, 1, cq.obj.dev.attr.MaxCQSize); err != nil {

@@ -6,4 +6,4 @@ import (
 	"github.com/purerdma/purerdma/test/rxe"
 )
 
-func TestMain(m *testing.M) { rxe.Main(m, rxe.TwoHosts()) }
+func TestMain(m *testing.M) { rxe.Main(m) }

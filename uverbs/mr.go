@@ -95,7 +95,7 @@ func explainRegister(err error, buf []byte, pinned int64) error {
 	switch {
 	case errors.Is(err, unix.EFAULT):
 		return fmt.Errorf("register %d bytes: %w (the memory is not mapped, or is read-only and "+
-			"was registered for writing)", len(buf), err)
+			"was registered for writing; Linux 6.1 refuses any read-only shared mapping)", len(buf), err)
 	// The kernel says EPERM for a limit of zero, and ENOMEM for any other.
 	case (errors.Is(err, unix.ENOMEM) || errors.Is(err, unix.EPERM)) &&
 		unix.Getrlimit(unix.RLIMIT_MEMLOCK, &limit) == nil && limit.Cur != unix.RLIM_INFINITY:

@@ -8,16 +8,17 @@ type multicastGroup struct {
 	lid uint16
 }
 
-// AttachMulticast makes a UD QP receive the datagrams sent to a group. The LID
-// is zero on RoCE. It does not make the host a member of the IP group, which
-// soft-RoCE needs too: an ordinary UDP socket's membership does that.
+// AttachMulticast makes a UD QP receive the datagrams sent to a group, which
+// on RoCE is an IPv6 or IPv4 multicast address with a LID of zero. It does not
+// make the host a member of the IP group, which soft-RoCE needs too:
+// [net.ListenMulticastUDP] on any port does that.
 func (qp *QP) AttachMulticast(gid GID, lid uint16) error {
 	return qp.obj.command("attach to a multicast group", func() error {
 		if qp.kind != UD {
 			return invalid("the QP is %v, not UD", qp.kind)
 		}
-		if gid[0] != 0xff {
-			return invalid("GID %v is not in ff00::/8", gid)
+		if !gid.Addr().IsMulticast() {
+			return invalid("GID %v is in neither ff00::/8 nor 224.0.0.0/4", gid)
 		}
 		if err := qp.obj.dev.conn.AttachMulticast(qp.obj.handle, gid, lid); err != nil {
 			return err

@@ -15,7 +15,9 @@ const (
 )
 
 // MW is a memory window: remote access to a part of an MR, which a work
-// request ([OpBindMW]) opens without a system call of its own.
+// request ([OpBindMW]) opens without a system call of its own. Soft-RoCE
+// enforces a window's key and access but not its bounds: there the key opens
+// the whole MR.
 type MW struct {
 	obj  object
 	rkey uint32

@@ -154,7 +154,10 @@ func (qp *QP) diagnose(to QPState, mask QPMask) error {
 	if mask&AttrState == 0 {
 		to = from
 	}
-	return checkTransition(qp.kind, from, to, mask)
+	if err = checkTransition(qp.kind, from, to, mask); err == nil && from == StateSQD && now.SQDraining != 0 {
+		return invalid("the send queue is still draining; wait for EventSQDrained, or move to ERR")
+	}
+	return err
 }
 
 func (qp *QP) encode(a *QPAttr, mask QPMask) (c abi.QPChange, err error) {

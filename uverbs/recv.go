@@ -59,9 +59,11 @@ func (r *receiver) post(requests []RecvRequest) error {
 func (qp *QP) PostRecv(requests ...RecvRequest) (err error) {
 	qp.recv.mu.Lock()
 	switch {
+	case qp.recv.queue == nil:
+		err = net.ErrClosed
 	case qp.srq != nil:
 		err = invalid("the QP takes its receives from an SRQ")
-	case QPState(qp.state.Load()) == StateReset && qp.recv.queue != nil:
+	case QPState(qp.state.Load()) == StateReset:
 		err = invalid("the QP is in RESET")
 	default:
 		err = qp.recv.post(requests)

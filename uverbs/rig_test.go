@@ -4,9 +4,11 @@ import (
 	"bytes"
 	"context"
 	"errors"
+	"fmt"
 	"io"
 	"math/rand/v2"
 	"net/netip"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -56,6 +58,29 @@ func newRig(t testing.TB, link rxe.Link, route uverbs.Route) *rig {
 	r.pd = keep(r, must(r.dev.NewPD()))
 	r.self = pathTo(r.dev, link.Addr, link.Addr)
 	return r
+}
+
+// panicker lets a role use a rig. Its process ends without cleaning up.
+type panicker struct{ testing.TB }
+
+func (panicker) Helper()                           {}
+func (panicker) Cleanup(func())                    {}
+func (panicker) Fatal(args ...any)                 { panic(fmt.Sprint(args...)) }
+func (panicker) Fatalf(format string, args ...any) { panic(fmt.Sprintf(format, args...)) }
+func (panicker) Errorf(format string, args ...any) { panic(fmt.Sprintf(format, args...)) }
+
+// inChild returns a function that runs test in a process of its own, for a test
+// that changes its process for good. It must be called before TestMain.
+func inChild(name string, test func(testing.TB, rxe.Link)) func(*testing.T) {
+	rxe.RegisterRole(name, func(link rxe.Link, _ []string) error {
+		test(panicker{}, link)
+		return nil
+	})
+	return func(t *testing.T) {
+		rxe.RequireGuest(t)
+		rxe.CheckLeaks(t)
+		equal(t, "the child's status", rxe.Start(t, name).Wait(), 0)
+	}
 }
 
 // run is t.Run on the same device.
@@ -272,6 +297,16 @@ func (e end) expect(op uverbs.CompletionOp) uverbs.Completion {
 	c := e.next()
 	if c.Status != uverbs.StatusSuccess || c.Op != op || c.QPN != e.Number() {
 		e.r.Fatalf("got completion %+v, want a success of operation %d on QP %d", c, op, e.Number())
+	}
+	return c
+}
+
+// expectFailure waits for a completion with one of the statuses.
+func (e end) expectFailure(statuses ...uverbs.Status) uverbs.Completion {
+	e.r.Helper()
+	c := e.next()
+	if !slices.Contains(statuses, c.Status) {
+		e.r.Fatalf("request %d ended with %q, want one of %q", c.ID, c.Status, statuses)
 	}
 	return c
 }

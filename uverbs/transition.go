@@ -51,7 +51,8 @@ func transitionRule(kind QPType, from, to QPState) (required, optional QPMask, o
 	case move{StateRTS, StateSQD}:
 		return 0, AttrNotifyDrain, true
 	case move{StateSQD, StateSQD}:
-		return 0, AttrPKeyIndex | guard | connected(AttrPath) | only(RC, AttrPort|responder|requester), true
+		// The kernel adds the port to a new path, and UC does not take that.
+		return 0, AttrPKeyIndex | guard | only(RC, AttrPath|AttrPort|responder|requester), true
 	case move{StateSQE, StateRTS}:
 		return 0, guard &^ only(RC, guard), true
 	}

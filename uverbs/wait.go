@@ -17,9 +17,9 @@ const (
 	WaitPoll
 	// WaitSleep never spins.
 	WaitSleep
-	// WaitSolicited is WaitSleep that is woken only by a failure or by the
-	// arrival of a message sent with [SendSolicited]. It is for callers of
-	// [CQ.Wait]; endpoints refuse it.
+	// WaitSolicited is WaitSleep that is woken by the arrival of a message sent
+	// with [SendSolicited], and not by other successes. On soft-RoCE a failure
+	// may not wake it either. It is for callers of [CQ.Wait]; endpoints refuse it.
 	WaitSolicited
 )
 

@@ -8,8 +8,9 @@ import (
 	"github.com/purerdma/purerdma/uverbs"
 )
 
-// The kernel exports few of these enums, and libibverbs passes them all through
-// unchanged. The test is here because those of package uverbs run in a guest.
+// The kernel exports few of these enums, and libibverbs passes them through
+// unchanged, but for HasInvalidatedKey, which it numbers differently and the
+// window tests cover. The test is here because those of package uverbs run in a guest.
 func TestPublicEnumsMatchLibibverbs(t *testing.T) {
 	abitest.Check(t, "infiniband/verbs.h",
 		abitest.Const(uverbs.StatusSuccess, "IBV_WC_SUCCESS"),
@@ -40,7 +41,6 @@ func TestPublicEnumsMatchLibibverbs(t *testing.T) {
 		abitest.Const(uverbs.CompletedRecvWrite, "IBV_WC_RECV_RDMA_WITH_IMM"),
 		abitest.Const(uverbs.HasGRH, "IBV_WC_GRH"),
 		abitest.Const(uverbs.HasImm, "IBV_WC_WITH_IMM"),
-		abitest.Const(uverbs.HasInvalidatedKey, "IBV_WC_WITH_INV"),
 		abitest.Const(uverbs.EventCQError, "IBV_EVENT_CQ_ERR"),
 		abitest.Const(uverbs.EventQPFatal, "IBV_EVENT_QP_FATAL"),
 		abitest.Const(uverbs.EventQPRequestError, "IBV_EVENT_QP_REQ_ERR"),

@@ -40,6 +40,7 @@ type CQ interface {
 	// Forget drops the completions of a QP that was destroyed or reset.
 	Forget(qpn uint32)
 	// Resize keeps the completions that are queued, and returns the new size.
+	// If it loses the ring, Arm fails until another Resize succeeds.
 	Resize(size uint32) (uint32, error)
 	Release()
 }

@@ -1,6 +1,7 @@
 package rxe
 
 import (
+	"fmt"
 	"sync/atomic"
 
 	"github.com/purerdma/purerdma/internal/abi"
@@ -10,7 +11,8 @@ import (
 type cq struct {
 	conn   *abi.Conn
 	handle abi.Handle
-	ring   ring // unmapped, and so always empty, after a resize that could not map
+	ring   ring
+	lost   error // why a resize left the ring unmapped, and so always empty
 
 	// Laid out at first use: many CQs are never armed.
 	armAny, armSolicited *abi.Trigger
@@ -71,6 +73,9 @@ func (q *cq) Forget(qpn uint32) {
 }
 
 func (q *cq) Arm(solicitedOnly bool) error {
+	if q.lost != nil {
+		return fmt.Errorf("the last resize failed to %w", q.lost)
+	}
 	trigger := &q.armAny
 	if solicitedOnly {
 		trigger = &q.armSolicited
@@ -91,7 +96,8 @@ func (q *cq) Resize(size uint32) (uint32, error) {
 		return 0, err
 	}
 	q.ring.close()
-	return size, q.ring.open(q.conn, at)
+	q.lost = q.ring.open(q.conn, at)
+	return size, q.lost
 }
 
 func (q *cq) Release() {
