@@ -1,0 +1,27 @@
+// These tests run unmodified C programs against purerdma.
+package interop_test
+
+import (
+	"os"
+	"os/exec"
+	"testing"
+
+	"github.com/purerdma/purerdma/test/rxe"
+)
+
+func TestMain(m *testing.M) { rxe.Main(m) }
+
+// requireProgram returns the path of one of Debian's programs. Without it the
+// test skips, or fails under PURERDMA_STRICT.
+func requireProgram(t testing.TB, name, debianPackage string) string {
+	t.Helper()
+	path, err := exec.LookPath(name)
+	if err != nil {
+		giveUp := t.Skipf
+		if strict := os.Getenv("PURERDMA_STRICT"); strict != "" && strict != "0" {
+			giveUp = t.Fatalf
+		}
+		giveUp("needs %s, from the package %s, which `make test` installs", name, debianPackage)
+	}
+	return path
+}
