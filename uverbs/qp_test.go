@@ -97,6 +97,8 @@ func TestResetQPRunsNoneOfItsOldRequests(t *testing.T) {
 				a.post(uverbs.SendRequest{ID: 99, Inline: []byte("stale")}) // b has no receive
 			}
 			r.reconnect(a, b)
+			// An emptied slot reads as a write of no bytes, which must not pass unseen.
+			r.ok(b.Modify(uverbs.QPAttr{}, uverbs.AttrAccess))
 			a.sendTo(b, 8)
 			b.sendTo(a, 8)
 			a.expectNothing()
