@@ -1,0 +1,187 @@
+package abi
+
+import (
+	"encoding/binary"
+	"fmt"
+	"net"
+	"os"
+	"syscall"
+	"time"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+)
+
+// CM is an open rdma_cm node: one event channel, and the way to command its
+// cm_ids. It is safe for concurrent use, also with Close, after which calls fail
+// with net.ErrClosed.
+type CM struct {
+	file *os.File
+	raw  syscall.RawConn
+}
+
+// NewCM takes an open node over, even when it fails.
+func NewCM(fd int) (*CM, error) {
+	// os.NewFile uses the netpoller only for a descriptor that is already non-blocking.
+	if err := unix.SetNonblock(fd, true); err != nil {
+		_ = unix.Close(fd)
+		return nil, err
+	}
+	file := os.NewFile(uintptr(fd), "rdma_cm")
+	raw, err := file.SyscallConn()
+	if err != nil {
+		_ = file.Close()
+		return nil, err
+	}
+	return &CM{file, raw}, nil
+}
+
+// Close wakes NextEvent, waits for the calls in progress and closes the node,
+// which destroys the cm_ids that are left.
+func (cm *CM) Close() error { return cm.file.Close() }
+
+// layCM lays a command out for write(), and returns the bytes to write. The
+// address of resp goes to the given offset of req.
+func (c *command) layCM(code cmCommand, req, resp []byte, offset uintptr) []byte {
+	const headerSize = unsafe.Sizeof(cmHeader{})
+	message := c.take(int(headerSize) + len(req))
+	copy(message, Bytes(&cmHeader{code, uint16(len(req)), uint16(len(resp))}))
+	copy(message[headerSize:], req)
+	if resp != nil {
+		answer := c.take(len(resp))
+		binary.NativeEndian.PutUint64(message[headerSize+offset:], Address(answer))
+		c.outputs = append(c.outputs, output{resp, answer})
+	}
+	return message
+}
+
+func (c *command) writeCM(fd uintptr, message []byte) error {
+	return c.call(unix.SYS_WRITE, fd, uintptr(Address(message)), uintptr(len(message)))
+}
+
+// send sends the command that lay describes.
+func (cm *CM) send(lay func(*command) []byte) (err error) {
+	c := newCommand(0, 0, 0)
+	defer c.release()
+	message := lay(c)
+	if cm.raw.Control(func(fd uintptr) { err = c.writeCM(fd, message) }) != nil {
+		return net.ErrClosed
+	}
+	return explainCM(err)
+}
+
+// ask sends a command that starts with the address of its answer, if it has one.
+func (cm *CM) ask(code cmCommand, req, resp []byte) error {
+	return cm.send(func(c *command) []byte { return c.layCM(code, req, resp, 0) })
+}
+
+func explainCM(err error) error {
+	if err == unix.EACCES {
+		return fmt.Errorf("%w: rdma_cm takes commands only from a thread with the very credentials that "+
+			"opened it, and this process has changed its own (setuid or the like); start the process "+
+			"as its final user, or use scm", err)
+	}
+	return err
+}
+
+// NextEvent waits for an event, parked in Go's netpoller.
+func (cm *CM) NextEvent(event *CMEvent) (err error) {
+	c := newCommand(0, 0, 0)
+	defer c.release()
+	message := c.layCM(cmGetEvent, Bytes(new(uint64)), Bytes(event), 0)
+	if cm.raw.Read(func(fd uintptr) bool {
+		err = c.writeCM(fd, message)
+		return err != unix.EAGAIN
+	}) != nil {
+		return net.ErrClosed
+	}
+	return explainCM(err)
+}
+
+// Conn returns the parameters of an event of the TCP port space.
+func (e *CMEvent) Conn() *CMConnParam { return (*CMConnParam)(unsafe.Pointer(&e.UD)) }
+
+// CreateID makes a cm_id whose events carry key, which must not be zero.
+func (cm *CM) CreateID(key uint64, space PortSpace) (id CMID, err error) {
+	req := cmCreateIDReq{Key: key, Space: space}
+	err = cm.send(func(c *command) []byte {
+		return c.layCM(cmCreateID, Bytes(&req), Bytes(&id), unsafe.Offsetof(req.Response))
+	})
+	return id, err
+}
+
+// DestroyID destroys a cm_id with its unread events. The kernel rejects or
+// disconnects the peer, as the state calls for, and sleeps until that is sent.
+func (cm *CM) DestroyID(id CMID) error {
+	var reported uint32
+	return cm.ask(cmDestroyID, Bytes(&cmIDReq{ID: id}), Bytes(&reported))
+}
+
+// AllowBothFamilies lets a listener on IPv6's wildcard take IPv4 too, whatever
+// the host's default. It must come before Bind.
+func (cm *CM) AllowBothFamilies(id CMID) error {
+	return cm.send(func(c *command) []byte {
+		off := c.take(4)
+		req := cmOptionReq{Address(off), id, cmOptionLevelID, cmOptionAFOnly, uint32(len(off))}
+		return c.layCM(cmSetOption, Bytes(&req), nil, 0)
+	})
+}
+
+// Bind gives a cm_id a local address, and with a specific one also a device.
+func (cm *CM) Bind(id CMID, addr Sockaddr) error {
+	return cm.ask(cmBindIP, Bytes(&cmBindReq{Addr: addr, ID: id}), nil)
+}
+
+// Listen listens with the largest backlog that the kernel allows.
+func (cm *CM) Listen(id CMID) error { return cm.ask(cmListen, Bytes(&cmBareReq{ID: id}), nil) }
+
+// ResolveAddr starts to find the device and the neighbour that lead to an
+// address. With a zero source, the routing table chooses.
+func (cm *CM) ResolveAddr(id CMID, source, destination Sockaddr, timeout time.Duration) error {
+	return cm.ask(cmResolveIP, Bytes(&cmResolveReq{source, destination, id, uint32(timeout.Milliseconds())}), nil)
+}
+
+// ResolveRoute starts to find the path to a resolved address.
+func (cm *CM) ResolveRoute(id CMID, timeout time.Duration) error {
+	return cm.ask(cmResolveRoute, Bytes(&cmBareReq{id, uint32(timeout.Milliseconds())}), nil)
+}
+
+// QueryRoute returns a cm_id's addresses and device.
+func (cm *CM) QueryRoute(id CMID) (route CMRoute, err error) {
+	err = cm.ask(cmQueryRoute, Bytes(&cmIDReq{ID: id}), Bytes(&route))
+	return route, err
+}
+
+// InitQPAttr returns the attributes for the move to a QP state.
+func (cm *CM) InitQPAttr(id CMID, state uint8) (attr CMQPAttr, err error) {
+	err = cm.ask(cmInitQPAttr, Bytes(&cmIDReq{ID: id, Argument: uint32(state)}), Bytes(&attr))
+	return attr, err
+}
+
+// Connect sends a request.
+func (cm *CM) Connect(id CMID, param *CMConnParam) error {
+	req := cmConnectReq{Param: *param, ID: id}
+	req.Param.valid = 1
+	return cm.ask(cmConnect, Bytes(&req), nil)
+}
+
+// Accept replies to a request. Only from then on does the cm_id have events,
+// which carry key.
+func (cm *CM) Accept(id CMID, key uint64, param *CMConnParam) error {
+	req := cmAcceptReq{Key: key, Param: *param, ID: id}
+	req.Param.valid = 1
+	return cm.ask(cmAccept, Bytes(&req), nil)
+}
+
+// Establish confirms a reply, once the dialer's QP is ready.
+func (cm *CM) Establish(id CMID) error { return cm.ask(cmAccept, Bytes(&cmAcceptReq{ID: id}), nil) }
+
+// Reject turns a request down.
+func (cm *CM) Reject(id CMID, privateData []byte) error {
+	req := cmRejectReq{ID: id}
+	req.Len = uint8(copy(req.Data[:255], privateData))
+	return cm.ask(cmReject, Bytes(&req), nil)
+}
+
+// Disconnect asks the peer to disconnect, or answers its asking.
+func (cm *CM) Disconnect(id CMID) error { return cm.ask(cmDisconnect, Bytes(&id), nil) }
