@@ -1,0 +1,81 @@
+package cma
+
+import (
+	"fmt"
+	"os"
+
+	"github.com/purerdma/purerdma/internal/abi"
+	"github.com/purerdma/purerdma/rc"
+	"github.com/purerdma/purerdma/ud"
+	"github.com/purerdma/purerdma/uverbs"
+)
+
+// What both sides of a handshake do: tell of their QP, and connect it to the
+// one that they are told of.
+
+// A peer that uses librdmacm takes these for its QP. They are package rc's own:
+// a dead path must fail, and a slow receiver must not.
+const peerRetries, peerRNRRetries = 6, 7
+
+func describeRC(p *rc.Prepared, privateData []byte) *abi.CMConnParam {
+	depth := uint8(p.ReadDepth())
+	param := &abi.CMConnParam{
+		QPN: p.QPN(), ResponderResources: depth, InitiatorDepth: depth,
+		FlowControl: 1, Retries: peerRetries, RNRRetries: peerRNRRetries,
+	}
+	param.Private.Set(privateData)
+	return param
+}
+
+func describeUD(u *ud.Endpoint, privateData []byte) *abi.CMConnParam {
+	param := &abi.CMConnParam{QPN: u.LocalAddr().QPN()}
+	param.Private.Set(privateData)
+	return param
+}
+
+// connectRC takes p over, and to RTS. From then on the endpoint ends the cm_id.
+func (a *Adapter) connectRC(p *rc.Prepared, c *id, route *abi.CMRoute, told *abi.CMConnParam) (_ *connection, err error) {
+	defer p.Close()
+	var rtr, rts abi.CMQPAttr
+	if err := c.answer(func(cm *abi.CM, h abi.CMID) (err error) {
+		if rtr, err = cm.InitQPAttr(h, uint8(uverbs.StateRTR)); err == nil {
+			rts, err = cm.InitQPAttr(h, uint8(uverbs.StateRTS))
+		}
+		return err
+	}); err != nil {
+		return nil, err
+	}
+	// Two MTUs would connect, and then fail on the first long message.
+	mtu := uverbs.MTU(128) << rtr.PathMTU
+	if p.MTU() < mtu {
+		return nil, fmt.Errorf("rdma_cm takes the MTU of the dialer's interface, %d, and this endpoint's is %d: %w",
+			mtu, p.MTU(), os.ErrInvalid)
+	}
+	conn := &connection{id: c}
+	local, remote := addresses(route)
+	conn.ep, err = a.base.Connect(p, rc.Peer{
+		Path: uverbs.Path{
+			GID: rtr.Path.DGID, GIDIndex: int(rtr.Path.SGIDIndex), LID: rtr.Path.DLID, HopLimit: rtr.Path.HopLimit,
+			TrafficClass: rtr.Path.TrafficClass, FlowLabel: rtr.Path.FlowLabel, ServiceLevel: rtr.Path.SL,
+		},
+		QPN: rtr.DestQPN, MTU: mtu, ReadDepth: int(rts.MaxRdAtomic), SendPSN: rts.SQPSN, RecvPSN: rtr.RQPSN,
+		PrivateData: told.Private.Bytes(), LocalAddr: local, RemoteAddr: remote,
+		OnEnd: conn.disconnect, OnClose: conn.release,
+	})
+	return conn, err
+}
+
+// adoptUD makes found a peer of u, with a record that takes the place of c.
+func (a *Adapter) adoptUD(u *ud.Endpoint, c *id, found ud.Peer, gidIndex int, finish func() error) (*ud.Peer, error) {
+	record, err := a.base.Poller.NewRecord()
+	if err != nil {
+		return nil, err
+	}
+	peer, err := u.Adopt(record, found, gidIndex, finish)
+	if err != nil {
+		record.Destroy()
+		return nil, err
+	}
+	c.setState(uncounted)
+	return peer, nil
+}
