@@ -39,7 +39,7 @@ func opError(call string, err error) error {
 // explain turns a failed completion into the connection's cause of death.
 func (e *Endpoint) explain(c *uverbs.Completion) error {
 	// A lost link shows as a flush on one kernel and a local error on another.
-	if attr, err := e.pd.Device().Port(e.port); err == nil && attr.State != uverbs.PortActive {
+	if e.portIsDown() {
 		return fmt.Errorf("%w: %w", e.portDown(), c.Status)
 	}
 	if c.ID&recvID != 0 {
@@ -75,6 +75,17 @@ func (e *Endpoint) explainRecv(c *uverbs.Completion) error {
 			"for a bad key, range or access (%w)", c.Status)
 	}
 	return fmt.Errorf("a receive failed: %w", c.Status)
+}
+
+// portIsDown asks twice. Linux 6.12 flushes the QPs before it marks the port as
+// down, and a query in between waits for the change but reports the old state.
+func (e *Endpoint) portIsDown() bool {
+	for range 2 {
+		if attr, err := e.pd.Device().Port(e.port); err == nil && attr.State != uverbs.PortActive {
+			return true
+		}
+	}
+	return false
 }
 
 func (e *Endpoint) portDown() error {
