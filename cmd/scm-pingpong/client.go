@@ -1,0 +1,190 @@
+package main
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"time"
+	"unicode"
+
+	"github.com/purerdma/purerdma/rc"
+	"github.com/purerdma/purerdma/scm"
+)
+
+// After an interrupt, the peer has this long to finish what is in flight.
+const interruptGrace = 2 * time.Second
+
+var errInterrupted = errors.New("interrupted")
+
+// client is one run against one server.
+type client struct {
+	plan    plan
+	adapter *adapter
+	address string
+	pattern *pattern
+	// connected hears of the two ends before the clock starts.
+	connected func(local, remote endInfo)
+	terminal  io.Writer
+
+	meter
+	local, remote endInfo
+	lost, late    int
+	handshakes    *histogram
+}
+
+func newClient(p plan) *client {
+	return &client{plan: p, pattern: newPattern(p.size), connected: func(_, _ endInfo) {}}
+}
+
+func runClient(ctx context.Context, o *options, stdout, stderr io.Writer) error {
+	c := newClient(o.plan)
+	c.terminal = stderr
+	if !o.json {
+		c.connected = func(local, remote endInfo) {
+			_, _ = fmt.Fprintf(stdout, "local:   %v\nremote:  %v\n", local, remote)
+		}
+	}
+	run := c.runRemote
+	if o.self {
+		run = c.runSelf
+	}
+	err := run(ctx, o)
+	r := c.result(o.manager, err)
+	if errors.Is(err, errInterrupted) && r.Iters > 0 {
+		err = nil // though what was in flight is not verified
+	}
+	if o.json {
+		return errors.Join(err, writeJSON(stdout, r))
+	}
+	return errors.Join(err, c.writeText(stdout, r))
+}
+
+func (c *client) runRemote(ctx context.Context, o *options) error {
+	a, err := open(ctx, o)
+	if err != nil {
+		return err
+	}
+	return errors.Join(c.run(ctx, a, o.address()), a.Close())
+}
+
+// run carries the plan out. The end of ctx is an interrupt.
+func (c *client) run(ctx context.Context, a *adapter, address string) (err error) {
+	c.adapter, c.address = a, address
+	switch {
+	case c.plan.mode == modeUD:
+		err = c.pingDatagrams(ctx)
+	case c.plan.mode == modeStream:
+		err = c.useStream(ctx)
+	case c.plan.mode == modeConnections:
+		err = c.makeConnections(ctx)
+	case c.plan.isEcho():
+		err = c.pingMessages(ctx)
+	default:
+		err = c.pipeOperations(ctx)
+	}
+	if err == nil && c.done.Load() == 0 {
+		return errInterrupted
+	}
+	return err
+}
+
+// handshake runs dial within the timeout.
+func (c *client) handshake(ctx context.Context, dial func(context.Context) error) error {
+	limited, cancel := context.WithTimeout(ctx, c.plan.timeout)
+	defer cancel()
+	err := dial(limited)
+	if err == nil {
+		return nil
+	}
+	if ctx.Err() != nil {
+		return errInterrupted
+	}
+	if limited.Err() != nil {
+		return fmt.Errorf("timed out after %v (see --timeout): %w", c.plan.timeout, err)
+	}
+	return c.explainRejection(err)
+}
+
+// explainRejection quotes the server's reason, if err has one.
+func (c *client) explainRejection(err error) error {
+	if reject, ok := errors.AsType[*scm.RejectError](err); ok {
+		if reason := printable(reject.PrivateData); reason != "" {
+			return fmt.Errorf("%s rejected the request: %s", c.address, reason)
+		}
+	}
+	return err
+}
+
+// printable makes a peer's text safe for a terminal.
+func printable(text []byte) string {
+	return string(bytes.Map(func(r rune) rune {
+		if r > unicode.MaxASCII || !unicode.IsPrint(r) {
+			return '?'
+		}
+		return r
+	}, bytes.TrimRight(text, "\x00")))
+}
+
+// withEndpoint dials, calls use, and closes the endpoint.
+func (c *client) withEndpoint(ctx context.Context, cfg rc.Config, use func(*rc.Endpoint, welcome) error) error {
+	var ep *rc.Endpoint
+	if err := c.handshake(ctx, func(ctx context.Context) (err error) {
+		ep, err = c.adapter.Dial(ctx, c.address, c.plan.encode(), c.plan.tune(cfg))
+		return err
+	}); err != nil {
+		return err
+	}
+	w, err := c.greet(ep)
+	if err == nil {
+		err = use(ep, w)
+	}
+	return closeAfter(ep, err)
+}
+
+// greet reads the server's reply, and announces the two ends.
+func (c *client) greet(ep *rc.Endpoint) (welcome, error) {
+	w, err := decodeWelcome(ep.PrivateData())
+	if err != nil && !c.plan.isEcho() {
+		return w, fmt.Errorf("%w, so it cannot serve %v", err, c.plan)
+	}
+	info := ep.Info()
+	source, err := c.adapter.Device().GID(c.adapter.Port(), info.Path.GIDIndex)
+	if err != nil {
+		return w, err
+	}
+	c.announce(endInfo{Address: ep.LocalAddr().String(), GID: source.GID.String(), QPN: info.QPN, MTU: int(info.MTU)},
+		endInfo{Address: ep.RemoteAddr().String(), GID: info.Path.GID.String(), QPN: info.RemoteQPN})
+	return w, nil
+}
+
+func (c *client) announce(local, remote endInfo) {
+	local.Device = c.adapter.Device().Name()
+	c.local, c.remote = local, remote
+	c.connected(local, remote)
+}
+
+// measure starts the clock and runs loop, which must end soon after stopping is
+// set. Its context ends only if the peer is silent, so that an interrupted run
+// still ends in good order.
+func (c *client) measure(interrupt context.Context, loop func(context.Context) error) error {
+	ctx, cancel := context.WithCancelCause(context.WithoutCancel(interrupt))
+	defer cancel(nil)
+	defer context.AfterFunc(interrupt, func() {
+		c.stopping.Store(true)
+		time.AfterFunc(interruptGrace, func() { cancel(errInterrupted) })
+	})()
+	defer c.showProgress(c.terminal, c.plan.iters)()
+	err := watched(ctx, c.plan.timeout, &c.done, func(ctx context.Context) error {
+		c.begin()
+		return loop(ctx)
+	})
+	if errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) {
+		return fmt.Errorf("the server closed the connection after %d iterations", c.done.Load())
+	}
+	return err
+}
+
+// goesOn tells whether iteration i is to be run.
+func (c *client) goesOn(i int) bool { return i < c.plan.iters && !c.stopping.Load() }
