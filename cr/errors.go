@@ -1,6 +1,7 @@
 package cr
 
 import (
+	"bytes"
 	"errors"
 	"fmt"
 	"net"
@@ -41,7 +42,7 @@ type RejectError struct {
 	_ [0]func()
 }
 
-// Error says who refused, and quotes the private data.
+// Error says who refused, and quotes the private data without trailing zeros.
 func (e *RejectError) Error() string {
 	s := "rejected by the peer"
 	if e.ByManager {
@@ -50,8 +51,8 @@ func (e *RejectError) Error() string {
 	if e.Reason != "" {
 		s += ": " + e.Reason
 	}
-	if len(e.PrivateData) > 0 {
-		s += fmt.Sprintf(" (private data %q)", e.PrivateData)
+	if data := bytes.TrimRight(e.PrivateData, "\x00"); len(data) > 0 {
+		s += fmt.Sprintf(" (private data %q)", data)
 	}
 	return s
 }
