@@ -60,7 +60,7 @@ func (a *Adapter) connectRC(p *rc.Prepared, c *id, route *abi.CMRoute, told *abi
 		},
 		QPN: rtr.DestQPN, MTU: mtu, ReadDepth: int(rts.MaxRdAtomic), SendPSN: rts.SQPSN, RecvPSN: rtr.RQPSN,
 		PrivateData: told.Private.Bytes(), LocalAddr: local, RemoteAddr: remote,
-		OnEnd: conn.disconnect, OnClose: conn.release,
+		KeepAlive: a.cfg.KeepAlive, OnEnd: conn.disconnect, OnClose: conn.release,
 	})
 	return conn, err
 }

@@ -28,6 +28,9 @@ func (e *Endpoint) end(cause error, clean bool) {
 	if e.grace != nil {
 		e.grace.Stop()
 	}
+	if e.idle != nil {
+		e.idle.Stop()
+	}
 	_ = e.drain()    // for the messages in it; the cause is settled
 	_ = e.qp.Close() // free tries again, and reports
 	if e.peer.OnEnd != nil {
@@ -137,6 +140,7 @@ func (e *Endpoint) linger() (lost error) {
 
 	switch {
 	case e.sq.idle() || e.reported || e.peerGone == ErrPeerClosed:
+	case e.sq.posted == e.idleOp: // nothing of the caller's is in flight
 	case e.failure != nil:
 		lost = e.failure
 	case e.peerGone != nil:

@@ -45,6 +45,8 @@ type Endpoint struct {
 	// no acknowledgement can be on its way any more; see PeerClosed.
 	peerGone error
 	grace    *time.Timer
+	idle     *time.Timer // runs keepAlive
+	idleOp   uint64      // the last write that keepAlive has posted
 	closing  bool
 	owned    map[*registration]bool // closed with the endpoint
 	polled   [8]uverbs.Completion

@@ -96,9 +96,29 @@ func (e *Endpoint) Probe(ctx context.Context) error {
 	}
 	limited, cancel := context.WithTimeout(ctx, e.cfg.ProbeTimeout)
 	defer cancel()
-	err := e.do(limited, Op{kind: uverbs.OpWrite, remote: Remote{access: RemoteWrite}})
+	err := e.do(limited, emptyWrite())
 	if err != nil && limited.Err() != nil && ctx.Err() == nil {
 		err = fmt.Errorf("%w (%w after %v)", e.unreachable(), os.ErrDeadlineExceeded, e.cfg.ProbeTimeout)
 	}
 	return opError("probe", err)
+}
+
+// emptyWrite needs no key and no receive, and the peer's device acknowledges it.
+func emptyWrite() Op { return Op{kind: uverbs.OpWrite, remote: Remote{access: RemoteWrite}} }
+
+// keepAlive keeps something in flight now and then, so that a dead path fails
+// the connection. It does not wait: the completion wakes whoever does.
+func (e *Endpoint) keepAlive() {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if e.progress(); e.failure != nil || e.peerGone != nil || e.closing {
+		return
+	}
+	e.idle.Reset(e.peer.KeepAlive)
+	if e.sq.idle() {
+		var r uverbs.SendRequest
+		e.sq.enterOp(&r, new(emptyWrite()))
+		e.idleOp = r.ID
+		_ = e.ring(r) // a failure has ended the connection, and the next call reports it
+	}
 }

@@ -7,6 +7,7 @@ import (
 	"os"
 	"slices"
 	"sync/atomic"
+	"time"
 
 	"github.com/purerdma/purerdma/internal/gate"
 	"github.com/purerdma/purerdma/uverbs"
@@ -140,6 +141,10 @@ type Peer struct {
 	ReadDepth int
 	// SendPSN is our first packet's sequence number, and RecvPSN the peer's.
 	SendPSN, RecvPSN uint32
+	// KeepAlive, if positive, is how often the endpoint sends an empty write while
+	// it has nothing in flight. It is for a connection manager that would not
+	// notice that the peer's host is gone.
+	KeepAlive time.Duration
 
 	// What the endpoint's methods of these names return.
 	PrivateData           []byte
@@ -202,7 +207,9 @@ func (e *Endpoint) connect(peer Peer) error {
 		uverbs.AttrTimeout|uverbs.AttrRetries|uverbs.AttrRNRRetries); err != nil {
 		return err
 	}
-	e.peer = peer
+	if e.peer = peer; peer.KeepAlive > 0 {
+		e.idle = time.AfterFunc(peer.KeepAlive, e.keepAlive)
+	}
 	return nil
 }
 
