@@ -63,10 +63,7 @@ func (a *Adapter) DialStream(ctx context.Context, address string, cfg *rc.Stream
 // If privateData leaves the last 12 of [MaxUDRequestData] bytes free, they tell
 // a listener of this package the address of u. Others see them in the padding.
 func (a *Adapter) DialUD(ctx context.Context, u *ud.Endpoint, address string, privateData []byte) (*ud.Peer, error) {
-	peer, err := adapter.Do(ctx, a.base, func(ctx context.Context) (*ud.Peer, error) {
-		if err := a.base.CheckUD(u); err != nil {
-			return nil, err
-		}
+	peer, err := a.base.DialUD(ctx, u, func(ctx context.Context) (*ud.Peer, error) {
 		if err := adapter.CheckPrivateData(privateData, MaxUDRequestData); err != nil {
 			return nil, err
 		}

@@ -59,10 +59,7 @@ func (a *Adapter) DialStream(ctx context.Context, address string, cfg *rc.Stream
 // DialUD finds the UD endpoint that the listener at address answers with, and
 // makes it a peer of u. The TCP connection is closed by the time it returns.
 func (a *Adapter) DialUD(ctx context.Context, u *ud.Endpoint, address string, privateData []byte) (*ud.Peer, error) {
-	peer, err := adapter.Do(ctx, a.base, func(ctx context.Context) (*ud.Peer, error) {
-		if err := a.base.CheckUD(u); err != nil {
-			return nil, err
-		}
+	peer, err := a.base.DialUD(ctx, u, func(ctx context.Context) (*ud.Peer, error) {
 		record, source, err := a.request(ctx, address, a.describeUD(u, privateData))
 		if err != nil {
 			return nil, err
@@ -95,7 +92,18 @@ func (a *Adapter) dialRC(ctx context.Context, p *rc.Prepared, address string, pr
 		record.Destroy()
 		return nil, err
 	}
-	if err = ep.Probe(ctx); err == nil {
+	// Nobody will answer the probe once the listener has left.
+	probing, stop := context.WithCancel(ctx)
+	defer stop()
+	err = record.Attach(func() {
+		if !errors.Is(record.Err(), net.ErrClosed) {
+			stop()
+		}
+	})
+	if err == nil {
+		err = ep.Probe(probing)
+	}
+	if err == nil {
 		err = record.Confirm()
 	} else if left := record.Err(); left != nil && !errors.Is(left, net.ErrClosed) && ctx.Err() == nil {
 		err = left // the path is silent because the listener has gone

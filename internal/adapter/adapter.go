@@ -49,11 +49,13 @@ type Base struct {
 
 	mu       sync.Mutex // orders operations.Add before Close's Wait
 	children map[*Child]bool
+	// udOpen has a context for each UD endpoint, which ends when it has closed.
+	udOpen map[*ud.Endpoint]context.Context
 }
 
 // Open opens the named device, or the only usable one.
 func Open(name string, opts Options) (*Base, error) {
-	b := &Base{children: map[*Child]bool{}}
+	b := &Base{children: map[*Child]bool{}, udOpen: map[*ud.Endpoint]context.Context{}}
 	if err := b.build(name, opts); err != nil {
 		return nil, errors.Join(err, b.free())
 	}
@@ -89,6 +91,7 @@ func (b *Base) build(name string, opts Options) (err error) {
 			return err
 		}
 	}
+	opts.Poller.Logger = b.Log
 	b.Poller, err = cr.NewPoller(&opts.Poller)
 	return err
 }
@@ -160,21 +163,33 @@ func (b *Base) Connect(p *rc.Prepared, peer rc.Peer) (*rc.Endpoint, error) {
 
 // NewUD makes a UD endpoint that Close closes. qkey is the manager's default.
 func (b *Base) NewUD(cfg *ud.Config, qkey uint32) (*ud.Endpoint, error) {
-	return Do(context.Background(), b, func(context.Context) (*ud.Endpoint, error) {
+	return Do(context.Background(), b, func(context.Context) (u *ud.Endpoint, err error) {
 		child := b.NewChild()
-		u, err := ud.New(ud.Host{
+		open, closed := context.WithCancel(context.Background())
+		u, err = ud.New(ud.Host{
 			PD: b.PD, Port: b.Port, Poller: b.Poller, QKey: qkey,
 			SourceGID: func(remote uverbs.GID) (int, error) {
 				entry, err := b.GIDs.Pick(route.Want{Peer: remote})
 				return entry.Index, err
 			},
-			OnDrop:  func() { b.Dropped.Add(1) },
-			OnClose: child.Disown,
+			OnDrop: func() { b.Dropped.Add(1) },
+			OnClose: func() {
+				closed()
+				b.mu.Lock()
+				delete(b.udOpen, u)
+				b.mu.Unlock()
+				child.Disown()
+			},
 		}, cfg)
-		if err == nil {
-			child.Own(u)
+		if err != nil {
+			closed()
+			return nil, err
 		}
-		return u, err
+		b.mu.Lock()
+		b.udOpen[u] = open
+		b.mu.Unlock()
+		child.Own(u)
+		return u, nil
 	})
 }
 

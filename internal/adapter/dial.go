@@ -55,6 +55,27 @@ func (b *Base) DialStream(ctx context.Context, cfg *rc.StreamConfig,
 	})
 }
 
+// DialUD is Do for a dial from u, which it checks. Closing u ends the dial too.
+func (b *Base) DialUD(ctx context.Context, u *ud.Endpoint, dial func(context.Context) (*ud.Peer, error)) (*ud.Peer, error) {
+	return Do(ctx, b, func(ctx context.Context) (*ud.Peer, error) {
+		if err := b.CheckUD(u); err != nil {
+			return nil, err
+		}
+		b.mu.Lock()
+		open := b.udOpen[u]
+		b.mu.Unlock()
+		if open != nil {
+			ctx, cancel := context.WithCancel(ctx)
+			defer cancel()
+			defer context.AfterFunc(open, cancel)()
+			if peer, err := dial(ctx); err == nil || open.Err() == nil {
+				return peer, err
+			}
+		}
+		return nil, fmt.Errorf("the UD endpoint: %w", net.ErrClosed)
+	})
+}
+
 // CheckPrepared refuses an endpoint that is not of this adapter.
 func (b *Base) CheckPrepared(p *rc.Prepared) error {
 	if p == nil || p.Device() != b.Device {
