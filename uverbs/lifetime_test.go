@@ -8,6 +8,7 @@ import (
 	"maps"
 	"net"
 	"os"
+	"regexp"
 	"runtime"
 	"strings"
 	"sync"
@@ -104,6 +105,10 @@ func TestCloseRacesEveryMethod(t *testing.T) {
 	}, rxe.AllowOpenAtClose())
 }
 
+// wrongState matches the refusals of a QP that is being reset, and of one that
+// has failed because its AH or MR was closed under a send.
+var wrongState = regexp.MustCompile(`the QP is in|from ERR to`)
+
 // raceClose starts two closers once the methods have been called headStart times.
 func raceClose(w *world, objects func(*world) []io.Closer, headStart int32) {
 	expected := func(name string, err error, allowed ...error) {
@@ -116,11 +121,14 @@ func raceClose(w *world, objects func(*world) []io.Closer, headStart int32) {
 	}
 	var wg sync.WaitGroup
 	var calls atomic.Int32
+	start := make(chan struct{})
 	for name, method := range w.methods() {
 		wg.Go(func() {
 			for range 8 {
-				calls.Add(1)
-				if err := method(); err == nil || !strings.Contains(err.Error(), "the QP is in") { // while it is being reset
+				if calls.Add(1) == headStart+1 {
+					close(start)
+				}
+				if err := method(); err == nil || !wrongState.MatchString(err.Error()) {
 					expected(name, err, nil, net.ErrClosed, uverbs.ErrQueueFull, context.Canceled)
 				}
 				runtime.Gosched()
@@ -129,9 +137,7 @@ func raceClose(w *world, objects func(*world) []io.Closer, headStart int32) {
 	}
 	for range 2 {
 		wg.Go(func() {
-			for calls.Load() < headStart {
-				runtime.Gosched()
-			}
+			<-start
 			for _, object := range objects(w) {
 				expected("Close", object.Close(), nil, unix.EBUSY) // a constructor may be using it
 			}

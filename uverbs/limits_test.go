@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"regexp"
 	"strings"
 	"syscall"
 	"testing"
@@ -129,6 +130,7 @@ func TestRingThatCannotBeMappedLeavesNoObject(t *testing.T) { withoutRings(t) }
 var afterSetuid = inChild("setuid", func(t testing.TB, link rxe.Link) {
 	byIoctl, byWrite := newRig(t, link, uverbs.RouteAuto), newRig(t, link, uverbs.RouteWrite)
 	equal(t, "the default route", byIoctl.dev.Route(), uverbs.RouteIoctl)
+	byWrite.newWorld()
 	a, b := byIoctl.rc()
 	a.sendTo(b, 8)
 	check(unix.Setrlimit(unix.RLIMIT_MEMLOCK, &unix.Rlimit{Cur: 1 << 20, Max: 1 << 20}))
@@ -141,6 +143,11 @@ var afterSetuid = inChild("setuid", func(t testing.TB, link rxe.Link) {
 	// No object can be destroyed by write() now, so they must go with the context.
 	wantError(t, byWrite.dev.Close(), unix.EACCES)
 	equal(t, "the counts", countsOf(byWrite.dev), counts{})
+	check(byIoctl.dev.Close())
+	status, maps := must(os.ReadFile("/proc/self/status")), must(os.ReadFile("/proc/self/maps"))
+	if !regexp.MustCompile(`VmPin:\s+0 kB`).Match(status) || strings.Contains(string(maps), "uverbs0") {
+		t.Errorf("memory is still pinned or mapped:\n%s%s", status, maps)
+	}
 })
 
 func TestOnlyTheIoctlRouteSurvivesSetuid(t *testing.T) { afterSetuid(t) }

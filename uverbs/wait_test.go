@@ -176,26 +176,30 @@ func TestIdleWaitersCostNoCPUAndNoThread(t *testing.T) {
 	before := threads.Count()
 	ctx, cancel := context.WithCancel(r.ctx)
 	defer cancel()
+	var looks atomic.Int64
 	for range waiters {
 		cq := keep(r, must(r.dev.NewCQ(1)))
-		waitAside(ctx, cq, uverbs.WaitAuto)
+		go func() { _ = cq.WaitUntil(ctx, uverbs.WaitAuto, func() bool { looks.Add(1); return false }) }()
 		r.awaitSleeper(cq)
 	}
 	if grown := threads.Count() - before; grown > waiters/4 {
 		t.Errorf("%d waiters took %d new threads", waiters, grown)
 	}
 
-	runtime.GC()
 	cpu := func() time.Duration {
 		var used unix.Timespec
 		check(unix.ClockGettime(unix.CLOCK_PROCESS_CPUTIME_ID, &used))
 		return time.Duration(used.Nano())
 	}
-	start := cpu()
-	time.Sleep(idle)
-	used := cpu() - start
-	t.Logf("%d waiters used %v of CPU in %v", waiters, used, idle)
-	if used > idle/4 {
-		t.Error("they are not idle")
-	}
+	// The runtime's own work after the set-up takes any time on a busy host, so
+	// wait for its end. A waiter that spins or wakes would never allow one.
+	seen := looks.Load()
+	r.eventually("the process is idle", func() bool {
+		start := cpu()
+		time.Sleep(idle)
+		used := cpu() - start
+		t.Logf("%d waiters, and %v of CPU in %v", waiters, used, idle)
+		return used < idle/10
+	})
+	equal(t, "the number of wake-ups", looks.Load()-seen, 0)
 }
