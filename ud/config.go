@@ -29,9 +29,8 @@ type Config struct {
 	// the sender's own key, so those addresses assume that it is the same;
 	// [Addr.WithQKey] says otherwise.
 	QKey uint32
-	// HopLimit is the IP hop limit. The default is 64.
-	HopLimit uint8
-	// TrafficClass is the IP traffic class: DSCP and ECN.
+	// TrafficClass is the IP traffic class: DSCP and ECN. The hop limit is the
+	// route's.
 	TrafficClass uint8
 	// Wait is how calls wait. The default is uverbs.WaitAuto.
 	Wait uverbs.WaitMode

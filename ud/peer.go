@@ -59,7 +59,7 @@ func (e *Endpoint) Adopt(record *cr.Record, found Peer, gidIndex int, finish fun
 func (e *Endpoint) newAH(to Addr, gidIndex int) (*uverbs.AH, error) {
 	return e.host.PD.NewAH(uverbs.Path{
 		Port: e.host.Port, GID: to.gid, LID: to.lid, GIDIndex: gidIndex,
-		HopLimit: e.cfg.HopLimit, TrafficClass: e.cfg.TrafficClass,
+		TrafficClass: e.cfg.TrafficClass,
 	})
 }
 
