@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"sync"
 	"time"
 
 	"github.com/purerdma/purerdma/cr"
@@ -63,6 +64,9 @@ type Adapter struct {
 	base    *adapter.Base
 	channel *channel
 	cfg     Config
+
+	mu    sync.Mutex
+	watch *id // see watchDevice
 }
 
 // Open opens the named device. An empty name means the only usable one; if
@@ -89,7 +93,9 @@ func open(cfg *Config, openBase func(adapter.Options) (*adapter.Base, error)) (*
 	if err != nil {
 		return nil, opError("open", errors.Join(err, base.Close(nil)))
 	}
-	return &Adapter{base, ch, c}, nil
+	a := &Adapter{base: base, channel: ch, cfg: c}
+	a.watchDevice()
+	return a, nil
 }
 
 // opError says what was tried.
@@ -130,6 +136,7 @@ func (a *Adapter) where() string {
 // NewUD makes an endpoint for datagrams, by default with rdma_cm's Q_Key,
 // 0x01234567. [Adapter.DialUD] and [Request.AcceptUD] find its peers.
 func (a *Adapter) NewUD(cfg *ud.Config) (*ud.Endpoint, error) {
+	a.watchDevice()
 	u, err := a.base.NewUD(cfg, abi.CMUDQKey)
 	return u, opError("new UD endpoint", err)
 }

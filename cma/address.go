@@ -7,6 +7,7 @@ import (
 	"strconv"
 
 	"github.com/purerdma/purerdma/internal/abi"
+	"github.com/purerdma/purerdma/internal/route"
 	"github.com/purerdma/purerdma/uverbs"
 )
 
@@ -30,9 +31,13 @@ func gidSockaddr(entry uverbs.GIDEntry, port uint16) abi.Sockaddr {
 }
 
 // addresses returns both ends of a cm_id.
-func addresses(r *abi.CMRoute) (local, remote *net.TCPAddr) {
-	// The kernel may leave the scope out of one, but they are on one link.
+func (a *Adapter) addresses(r *abi.CMRoute) (local, remote *net.TCPAddr) {
+	// The kernel leaves the scope out of one, and for a wildcard listener of both.
 	scope := max(r.Local.Scope, r.Remote.Scope)
+	if ip := r.Local.AddrPort().Addr(); scope == 0 && ip.IsLinkLocalUnicast() {
+		entry, _ := a.base.GIDs.Pick(route.Want{Local: ip}) // without it there is no zone
+		scope = uint32(entry.Ifindex)
+	}
 	return tcpAddr(r.Local, scope), tcpAddr(r.Remote, scope)
 }
 

@@ -182,7 +182,7 @@ func (ch *channel) addCounts(s *cr.Stats) {
 }
 
 // close comes after the last QP and listener. The cm_ids that are left then are
-// unanswered requests and disconnects, and closing the node destroys them.
+// the watch and unanswered requests and disconnects. Closing the node destroys them.
 func (ch *channel) close() error {
 	ch.mu.Lock()
 	ch.closed = true

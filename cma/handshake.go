@@ -52,7 +52,7 @@ func (a *Adapter) connectRC(p *rc.Prepared, c *id, route *abi.CMRoute, told *abi
 			mtu, p.MTU(), os.ErrInvalid)
 	}
 	conn := &connection{id: c}
-	local, remote := addresses(route)
+	local, remote := a.addresses(route)
 	conn.ep, err = a.base.Connect(p, rc.Peer{
 		Path: uverbs.Path{
 			GID: rtr.Path.DGID, GIDIndex: int(rtr.Path.SGIDIndex), LID: rtr.Path.DLID, HopLimit: rtr.Path.HopLimit,

@@ -15,8 +15,8 @@ import (
 	"github.com/purerdma/purerdma/internal/abi"
 )
 
-// uncounted is the state of a cm_id that is no connection: a listener, or a UD
-// look-up whose peer has a record now.
+// uncounted is the state of a cm_id that is no connection: a listener, the
+// watch, or a UD look-up whose peer has a record now.
 const uncounted cr.State = 0
 
 // id is a cm_id. Its events queue for next until it has a handler.

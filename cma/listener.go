@@ -43,6 +43,7 @@ func (a *Adapter) Listen(address string) (*Listener, error) {
 		if err != nil {
 			return nil, err
 		}
+		a.watchDevice()
 		l := &Listener{adapter: a, child: a.base.NewChild(), arrived: make(chan struct{}, 1), ended: make(chan struct{})}
 		var bound abi.Sockaddr
 		if l.rc, l.ud, bound, err = a.bindPair(addrs[0]); err != nil {
@@ -83,7 +84,7 @@ func (l *Listener) handle(event *abi.CMEvent, isUD bool) {
 			ch.later(func() { c.refuse(err) })
 		}
 	case abi.CMDeviceRemoval, abi.CMAddrChange:
-		l.end(fmt.Errorf("%w (%w)", eventError(event), net.ErrClosed))
+		l.fail(eventError(event))
 	}
 }
 
@@ -135,7 +136,7 @@ func (l *Listener) Next(ctx context.Context) (*Request, error) {
 		case <-l.ended:
 		case <-ctx.Done():
 		case <-ch.stopped:
-			l.end(fmt.Errorf("%w (%w)", ch.err, net.ErrClosed))
+			l.fail(ch.err)
 		}
 	}
 	return nil, opError("next request", ctx.Err())
@@ -159,6 +160,9 @@ func (l *Listener) withdraw(r *Request) {
 	defer l.mu.Unlock()
 	l.pending.Remove(r.place)
 }
+
+// fail ends the listener for a cause from outside. Close is still needed.
+func (l *Listener) fail(cause error) { l.end(fmt.Errorf("%w (%w)", cause, net.ErrClosed)) }
 
 // end makes Next fail, and new requests be refused. It does not block.
 func (l *Listener) end(cause error) {

@@ -45,7 +45,7 @@ func (r *Request) PrivateData() []byte { return r.privateData }
 
 // RemoteAddr returns the dialer's *net.TCPAddr, as its request states it.
 func (r *Request) RemoteAddr() net.Addr {
-	_, remote := addresses(&r.route)
+	_, remote := r.listener.adapter.addresses(&r.route)
 	return remote
 }
 

@@ -38,6 +38,8 @@ type PortSpace uint16
 const (
 	PortSpaceTCP PortSpace = 0x0106
 	PortSpaceUDP PortSpace = 0x0111
+	// PortSpaceIB is little used, so a port taken there is in nobody's way.
+	PortSpaceIB PortSpace = 0x013f
 )
 
 // CMUDQKey is the Q_Key of the UDP port space.

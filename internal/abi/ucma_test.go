@@ -46,6 +46,7 @@ func TestCMStructsMatchTheKernel(t *testing.T) {
 		abitest.Const(cmOptionLevelID, "RDMA_OPTION_ID"),
 		abitest.Const(cmOptionAFOnly, "RDMA_OPTION_ID_AFONLY"),
 		abitest.Const(PortSpaceTCP, "RDMA_PS_TCP"),
+		abitest.Const(PortSpaceIB, "RDMA_PS_IB"),
 		abitest.Const(PortSpaceUDP, "RDMA_PS_UDP"),
 	)
 }

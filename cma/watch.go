@@ -1,0 +1,44 @@
+package cma
+
+import (
+	"github.com/purerdma/purerdma/internal/abi"
+	"github.com/purerdma/purerdma/internal/route"
+	"github.com/purerdma/purerdma/ud"
+)
+
+// watchDevice binds a cm_id to the device just to hear of its removal and of a
+// failover, on behalf of those that have none bound to it: UD endpoints and
+// wildcard listeners. That needs an address, so each of those tries again.
+func (a *Adapter) watchDevice() {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if a.watch != nil {
+		return
+	}
+	own, err := a.base.GIDs.Pick(route.Want{})
+	if err == nil {
+		a.watch, _, err = a.bind(abi.PortSpaceIB, gidSockaddr(own, 0))
+	}
+	if err != nil {
+		a.base.Log.Debug("the device's removal would go unnoticed", "err", err)
+		return
+	}
+	a.watch.handleWith(func(event *abi.CMEvent) {
+		if event.Type == abi.CMDeviceRemoval || event.Type == abi.CMAddrChange {
+			a.channel.later(func() { a.passOn(event) })
+		}
+	})
+}
+
+func (a *Adapter) passOn(event *abi.CMEvent) {
+	for _, child := range a.base.Children() {
+		switch child := child.(type) {
+		case *ud.Endpoint:
+			child.Abort(eventError(event))
+		case *Listener:
+			if event.Type == abi.CMDeviceRemoval {
+				child.fail(errDeviceRemoved)
+			}
+		}
+	}
+}
