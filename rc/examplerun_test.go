@@ -1,0 +1,15 @@
+package rc_test
+
+import (
+	"testing"
+
+	"github.com/purerdma/purerdma/internal/cmtest"
+)
+
+func TestExamplesRun(t *testing.T) {
+	for want, example := range map[string]func(){
+		"hello, then EOF": Example, "quick": ExampleEndpoint_Read, "7: ping-pong": ExampleEndpoint_Post, "echo": ExampleConn,
+	} {
+		t.Run(want, func(t *testing.T) { cmtest.RunExample(t, example, want+"\n") })
+	}
+}

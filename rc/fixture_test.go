@@ -1,0 +1,185 @@
+package rc_test
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"io"
+	"math/rand/v2"
+	"os"
+	"slices"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/purerdma/purerdma/internal/cmtest"
+	"github.com/purerdma/purerdma/rc"
+	"github.com/purerdma/purerdma/test/rxe"
+)
+
+func TestMain(m *testing.M) { rxe.Main(m) }
+
+const anyAccess = rc.RemoteRead | rc.RemoteWrite | rc.RemoteAtomic
+
+var check = cmtest.Check
+
+// soak chooses between a test's usual size and its long one.
+func soak(usual, long int) int {
+	if os.Getenv("PURERDMA_SOAK") != "" {
+		return long
+	}
+	return usual
+}
+
+// eachHost runs test once for each connection manager.
+func eachHost(t *testing.T, test func(t *testing.T, ctx context.Context, h *cmtest.Host)) {
+	cmtest.Each(t, func(t *testing.T, m cmtest.Manager) { test(t, cmtest.Context(t), m.NewHost(t)) })
+}
+
+// eachPair is eachHost with a connection, of which a is the dialer.
+func eachPair(t *testing.T, cfgA, cfgB *rc.Config, test func(t *testing.T, ctx context.Context, a, b *rc.Endpoint)) {
+	eachHost(t, func(t *testing.T, ctx context.Context, h *cmtest.Host) {
+		a, b := h.Pair(t, cfgA, cfgB)
+		test(t, ctx, a, b)
+	})
+}
+
+// oneHost is for a test in which the connection manager plays no part.
+func oneHost(t testing.TB) (context.Context, *cmtest.Host) {
+	rxe.CheckLeaks(t)
+	return cmtest.Context(t), cmtest.SCM.NewHost(t)
+}
+
+// noise returns n bytes that depend on seed.
+func noise(seed, n int) []byte {
+	p := make([]byte, n)
+	_, _ = rand.NewChaCha8([32]byte{byte(seed), byte(seed >> 8), byte(seed >> 16)}).Read(p)
+	return p
+}
+
+// briefly returns a context for a call that is meant to block until it ends.
+func briefly(t *testing.T) context.Context {
+	ctx, cancel := context.WithTimeout(t.Context(), 30*time.Millisecond)
+	t.Cleanup(cancel)
+	return ctx
+}
+
+func cancelled() context.Context {
+	ctx, cancel := context.WithCancel(context.Background())
+	cancel()
+	return ctx
+}
+
+// start runs f on a goroutine, and returns the function that waits for it.
+func start(f func() error) (wait func() error) {
+	result := make(chan error, 1)
+	go func() { result <- f() }()
+	return func() error { return <-result }
+}
+
+// together runs n calls of f at once, and joins their errors.
+func together(n int, f func(i int) error) error {
+	errs := make([]error, n)
+	var all sync.WaitGroup
+	for i := range n {
+		all.Go(func() { errs[i] = f(i) })
+	}
+	all.Wait()
+	return errors.Join(errs...)
+}
+
+func errOf[T any](_ T, err error) error { return err }
+
+// wantErr wants err to wrap target and to mention each of words.
+func wantErr(t testing.TB, err, target error, words ...string) {
+	t.Helper()
+	if !errors.Is(err, target) {
+		t.Fatalf("got error %v, want %v", err, target)
+	}
+	for _, word := range words {
+		if !strings.Contains(err.Error(), word) {
+			t.Fatalf("error %q does not mention %q", err, word)
+		}
+	}
+}
+
+// isLost tells whether err is an endpoint's news of a peer that did not close in
+// good order. rdma_cm has only one kind of disconnect, so over cma it reads as a close.
+func isLost(t *testing.T, err error) bool {
+	if slices.Contains(strings.Split(t.Name(), "/"), cmtest.CMA.Name) {
+		return err == io.EOF || errors.Is(err, rc.ErrPeerClosed)
+	}
+	return errors.Is(err, rc.ErrPeerLost) && !errors.Is(err, io.EOF)
+}
+
+func wantLost(t *testing.T, err error) {
+	t.Helper()
+	if !isLost(t, err) {
+		t.Fatalf("got %v, want the loss of the peer", err)
+	}
+}
+
+func wantBytes(t testing.TB, got, want []byte) {
+	t.Helper()
+	if bytes.Equal(got, want) {
+		return
+	}
+	at := 0
+	for at < min(len(got), len(want)) && got[at] == want[at] {
+		at++
+	}
+	t.Fatalf("got %d bytes and want %d; they differ from offset %d", len(got), len(want), at)
+}
+
+func wantMessage(t testing.TB, ctx context.Context, e *rc.Endpoint, want []byte) {
+	t.Helper()
+	p := make([]byte, len(want)+1)
+	n, err := e.Recv(ctx, p)
+	check(t, err)
+	wantBytes(t, p[:n], want)
+}
+
+// wantAlive wants a message to pass from a to b.
+func wantAlive(t testing.TB, ctx context.Context, a, b *rc.Endpoint) {
+	t.Helper()
+	check(t, a.Send(ctx, []byte("alive")))
+	wantMessage(t, ctx, b, []byte("alive"))
+}
+
+func wantNoAllocs(t *testing.T, what string, f func() error) {
+	t.Helper()
+	// The result is rounded down, which leaves out the runtime's rare allocations.
+	if allocs := testing.AllocsPerRun(100, func() { check(t, f()) }); allocs != 0 {
+		t.Errorf("%s allocates %v times", what, allocs)
+	}
+}
+
+func register(t testing.TB, e *rc.Endpoint, p []byte) rc.Buffer {
+	t.Helper()
+	region, err := e.Register(p)
+	check(t, err)
+	return region.Buffer()
+}
+
+func share(t testing.TB, e *rc.Endpoint, p []byte, access rc.Access) rc.Remote {
+	t.Helper()
+	grant, err := e.Share(p, access)
+	check(t, err)
+	return grant.Remote()
+}
+
+func slice(t testing.TB, buf rc.Buffer, offset, length int) rc.Buffer {
+	t.Helper()
+	part, err := buf.Slice(offset, length)
+	check(t, err)
+	return part
+}
+
+// forge makes a handle that passes this side's checks, whatever the peer granted.
+func forge(t testing.TB, addr uint64, key uint32, length int) rc.Remote {
+	t.Helper()
+	remote, err := rc.NewRemote(addr, key, length, anyAccess)
+	check(t, err)
+	return remote
+}

@@ -1,0 +1,165 @@
+package rc_test
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"hash/crc32"
+	"io"
+	"math/rand/v2"
+	"os"
+	"path/filepath"
+	"testing"
+
+	"github.com/purerdma/purerdma/internal/cmtest"
+	"github.com/purerdma/purerdma/rc"
+	"github.com/purerdma/purerdma/test/rxe"
+)
+
+// pour writes total bytes in pieces of random sizes, and returns their checksum.
+func pour(w io.Writer, seed, total, maxShift int) (uint32, error) {
+	source, random, sum := noise(seed, 2<<maxShift), rand.New(rand.NewPCG(uint64(seed), 0)), crc32.NewIEEE()
+	for total > 0 {
+		size := min(total, 1+random.IntN(1<<random.IntN(maxShift+1)))
+		piece := source[random.IntN(1<<maxShift):][:size]
+		if _, err := io.MultiWriter(w, sum).Write(piece); err != nil {
+			return 0, err
+		}
+		total -= size
+	}
+	return sum.Sum32(), nil
+}
+
+// transfer sends total bytes from one side to the other, which reads through a
+// buffer of readSize.
+func transfer(from, to *rc.Conn, seed, total, maxShift, readSize int) error {
+	poured := cmtest.Go(func() (uint32, error) {
+		sum, err := pour(from, seed, total, maxShift)
+		return sum, errors.Join(err, from.CloseWrite())
+	})
+	sum := crc32.NewIEEE()
+	n, readErr := io.CopyBuffer(sum, struct{ io.Reader }{to}, make([]byte, readSize))
+	want, err := poured()
+	if err = errors.Join(readErr, err); err == nil && (n != int64(total) || sum.Sum32() != want) {
+		err = fmt.Errorf("read %d bytes with checksum %#x, want %d with %#x", n, sum.Sum32(), total, want)
+	}
+	return err
+}
+
+func TestStreamCarries64MiBInWritesOfRandomSizes(t *testing.T) {
+	_, h := oneHost(t)
+	a, b := streamPair(t, h, nil)
+	check(t, transfer(a, b, 1, 64<<20, 19, 50_001))
+}
+
+func TestBothSidesCanWriteAtOnce(t *testing.T) {
+	eachHost(t, func(t *testing.T, ctx context.Context, h *cmtest.Host) {
+		odd := &rc.StreamConfig{ReadBuffer: 5003, WriteBuffer: 70_001}
+		for _, c := range []struct {
+			dialer, listener *rc.StreamConfig
+			total, maxShift  int
+		}{{nil, nil, 1 << 20, 17}, {tinyStream, odd, 200_000, 14}, {nil, tinyStream, 5000, 4}} {
+			l := listenStream(t, h, c.listener)
+			a, err := h.DialStream(ctx, l.Addr().String(), c.dialer)
+			check(t, err)
+			b, err := l.Accept()
+			check(t, err)
+			ends := []*rc.Conn{a.(*rc.Conn), b.(*rc.Conn)}
+			check(t, together(2, func(i int) error {
+				return transfer(ends[i], ends[1-i], i, c.total*soak(1, 50), c.maxShift, 777<<(6*i))
+			}))
+		}
+	})
+}
+
+func TestASlowReaderHoldsTheWriterBackWithoutARefusedPacket(t *testing.T) {
+	link := rxe.RequireGuest(t) // the counter is the whole device's
+	refused := func() []byte {
+		count, err := os.ReadFile(filepath.Join("/sys/class/infiniband", link.Name, "ports/1/hw_counters/send_rnr_err"))
+		check(t, err)
+		return count
+	}
+	eachHost(t, func(t *testing.T, ctx context.Context, h *cmtest.Host) {
+		// Large writes run out of room in the ring, and small ones out of frames.
+		for _, c := range []struct{ size, fit int }{{8 << 10, 12}, {1, 124}} {
+			a, b := streamPair(t, h, nil)
+			before, pinned := refused(), h.Stats().Objects.PinnedBytes
+			data := noise(c.size, c.size*c.fit*3)
+			for i := range c.fit {
+				check(t, errOf(a.Write(data[i*c.size:][:c.size])))
+			}
+			check(t, a.Endpoint().Flush(ctx))
+			rest := data[c.fit*c.size:]
+			if sent, _, err := a.Look(rest); sent != 0 || err != nil {
+				t.Fatalf("after %d writes of %d bytes it sent %d more: %v", c.fit, c.size, sent, err)
+			}
+			written := start(func() (err error) {
+				for ; len(rest) > 0 && err == nil; rest = rest[c.size:] {
+					_, err = a.Write(rest[:c.size])
+				}
+				return err
+			})
+			<-briefly(t).Done()
+			wantRead(t, b, data)
+			check(t, written())
+			if after := refused(); !bytes.Equal(before, after) || pinned != h.Stats().Objects.PinnedBytes {
+				t.Errorf("receiver-not-ready went from %s to %s, or more memory is pinned", before, after)
+			}
+		}
+	})
+}
+
+// puppet is one side of a stream, moved a step at a time so that a schedule
+// repeats and a deadlock is a fact and not a timeout.
+type puppet struct {
+	t             *testing.T
+	conn          *rc.Conn
+	unsent, comes []byte
+}
+
+// step writes and reads at most so many bytes, and returns whether anything happened.
+func (p *puppet) step(write, read int) bool {
+	e := p.conn.Endpoint()
+	posted, taken := e.PostedOps(), e.PostedReceives()
+	sent, readable, err := p.conn.Look(p.unsent[:min(write, len(p.unsent))])
+	check(p.t, err)
+	p.unsent, read = p.unsent[sent:], min(read, readable)
+	wantRead(p.t, p.conn, p.comes[:read])
+	p.comes = p.comes[read:]
+	if e.PostedOps() != posted {
+		check(p.t, e.Flush(p.t.Context()))
+		return true
+	}
+	return read > 0 || e.PostedReceives() != taken
+}
+
+func TestNoScheduleDeadlocksTheCredits(t *testing.T) {
+	_, h := oneHost(t)
+	for seed := range soak(4, 300) {
+		random := rand.New(rand.NewPCG(uint64(seed), 1))
+		a, b := streamPair(t, h, tinyStream)
+		there, back := noise(seed, 60_000), noise(seed+1, 60_000)
+		sides := []*puppet{{t, a, there, back}, {t, b, back, there}}
+
+		// Long runs of one side, which is how credits run dry.
+		for range 10 {
+			side := sides[random.IntN(2)]
+			write, read := []int{0, 1, 1, 1, 30, 3000}[random.IntN(6)], []int{0, 0, 1, 1500}[random.IntN(4)]
+			for steps := 1 + random.IntN(200); steps > 0 && side.step(write, read); steps-- {
+			}
+		}
+		// Whatever that left, two sides that read must finish and then fall silent.
+		for rounds := 0; ; rounds++ {
+			if moved := sides[0].step(1<<20, 1<<20); !sides[1].step(1<<20, 1<<20) && !moved {
+				break
+			} else if rounds == 10_000 {
+				t.Fatalf("seed %d: the sides trade credits for ever", seed)
+			}
+		}
+		if left := len(sides[0].comes) + len(sides[1].comes); left > 0 {
+			t.Fatalf("seed %d: deadlock with %d bytes to go", seed, left)
+		}
+		check(t, errors.Join(a.Close(), b.Close()))
+	}
+}

@@ -1,0 +1,257 @@
+package rc_test
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"io"
+	"net"
+	"os"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/purerdma/purerdma/internal/cmtest"
+	"github.com/purerdma/purerdma/rc"
+	"github.com/purerdma/purerdma/test/rxe"
+	"github.com/purerdma/purerdma/uverbs"
+)
+
+// bare is a device without a connection manager.
+type bare struct {
+	pd  *uverbs.PD
+	gid uverbs.GIDEntry
+}
+
+func openBare(t *testing.T) bare {
+	rxe.CheckLeaks(t)
+	link := rxe.Require(t)
+	dev, err := uverbs.Open(link.Name, nil)
+	check(t, err)
+	t.Cleanup(func() { check(t, dev.Close()) })
+	pd, err := dev.NewPD()
+	check(t, err)
+	t.Cleanup(func() { check(t, pd.Close()) })
+	gids, err := dev.GIDs(1)
+	check(t, err)
+	return bare{pd, gids[slices.IndexFunc(gids, func(e uverbs.GIDEntry) bool { return e.GID.Addr() == link.Addr })]}
+}
+
+func (b bare) prepare(t *testing.T, cfg *rc.Config) *rc.Prepared {
+	p, err := rc.Prepare(b.pd, 1, cfg)
+	check(t, err)
+	t.Cleanup(func() { check(t, p.Close()) })
+	return p
+}
+
+// peer describes p to the side that connects to it.
+func (b bare) peer(p *rc.Prepared) rc.Peer {
+	return rc.Peer{Path: uverbs.Path{GID: b.gid.GID, GIDIndex: b.gid.Index}, QPN: p.QPN(), MTU: p.MTU(), ReadDepth: p.ReadDepth()}
+}
+
+// handshake is a user's own: JSON over conn, and then one byte for a clean close.
+func (b bare) handshake(conn net.Conn, p *rc.Prepared, psn uint32) (*rc.Endpoint, error) {
+	ours, theirs := b.peer(p), rc.Peer{}
+	type offer struct {
+		QPN, PSN  uint32
+		MTU       uverbs.MTU
+		ReadDepth int
+	}
+	var told offer
+	written := start(func() error {
+		text, _ := json.Marshal(offer{ours.QPN, psn, ours.MTU, ours.ReadDepth})
+		return errOf(conn.Write(text))
+	})
+	if err := errors.Join(json.NewDecoder(conn).Decode(&told), written()); err != nil {
+		return nil, err
+	}
+	theirs.Path, theirs.QPN, theirs.MTU, theirs.ReadDepth = ours.Path, told.QPN, told.MTU, told.ReadDepth
+	theirs.SendPSN, theirs.RecvPSN = psn, told.PSN
+	theirs.OnEnd = func(clean bool) {
+		go func() {
+			if clean {
+				_, _ = conn.Write([]byte{0})
+			}
+			conn.Close()
+		}()
+	}
+	e, err := p.Connect(theirs)
+	if err == nil {
+		go func() { e.PeerClosed(errOf(conn.Read(make([]byte, 1)))) }()
+	}
+	return e, err
+}
+
+func (b bare) connect(t *testing.T, one, other *rc.Prepared) (*rc.Endpoint, *rc.Endpoint) {
+	near, far := net.Pipe()
+	wait := cmtest.Go(func() (*rc.Endpoint, error) { return b.handshake(far, other, 0xfffffe) })
+	x, err := b.handshake(near, one, 12345)
+	check(t, err)
+	y, err := wait()
+	check(t, err)
+	t.Cleanup(func() { check(t, errors.Join(x.Close(), y.Close())) })
+	return x, y
+}
+
+func TestAHandshakeOfTheUsersOwnGivesAWholeEndpoint(t *testing.T) {
+	dev, ctx := openBare(t), cmtest.Context(t)
+	a, b := dev.connect(t, dev.prepare(t, &rc.Config{MTU: 512}), dev.prepare(t, &rc.Config{ReadDepth: 4}))
+	for _, pair := range [][2]*rc.Endpoint{{a, b}, {b, a}} {
+		e, peer := pair[0], pair[1]
+		if info := e.Info(); info.MTU != 512 || info.ReadDepth != 4 || info.RemoteQPN != peer.Info().QPN {
+			t.Errorf("agreed on %+v, want MTU 512 and read depth 4", info)
+		}
+		check(t, e.Probe(ctx))
+		check(t, e.Send(ctx, noise(1, 4096))) // b's sequence numbers wrap here
+		wantMessage(t, ctx, peer, noise(1, 4096))
+		buf := register(t, e, make([]byte, 2000))
+		check(t, e.Read(ctx, buf, share(t, peer, noise(2, 2000), rc.RemoteRead), 0))
+		wantBytes(t, buf.Bytes(), noise(2, 2000))
+	}
+	check(t, a.Close())
+	wantErr(t, errOf(b.Recv(ctx, nil)), io.EOF)
+}
+
+func TestAHandshakeOfTheUsersOwnCanCarryAStream(t *testing.T) {
+	dev, ctx := openBare(t), cmtest.Context(t)
+	var prepared [2]*rc.Prepared
+	for i := range prepared {
+		var err error
+		prepared[i], err = rc.PrepareStream(dev.pd, 1, nil)
+		check(t, err)
+	}
+	a, b := dev.connect(t, prepared[0], prepared[1])
+	wait := cmtest.Go(func() (*rc.Conn, error) { return rc.StreamServer(ctx, b) })
+	client, err := rc.StreamClient(ctx, a)
+	check(t, err)
+	server, err := wait()
+	check(t, err)
+	check(t, errOf(client.Write(noise(1, 5000))))
+	check(t, client.Close())
+	got, err := io.ReadAll(server)
+	check(t, err)
+	wantBytes(t, got, noise(1, 5000))
+
+	plain, _ := dev.connect(t, dev.prepare(t, nil), dev.prepare(t, nil))
+	wantErr(t, errOf(rc.StreamClient(ctx, plain)), os.ErrInvalid, "PrepareStream")
+}
+
+func TestTheHooksRunOnceAndInOrder(t *testing.T) {
+	dev := openBare(t)
+	for _, abort := range []bool{false, true} {
+		var calls []string
+		p := dev.prepare(t, nil)
+		peer := dev.peer(p)
+		peer.OnEnd = func(clean bool) { calls = append(calls, map[bool]string{true: "clean", false: "broken"}[clean]) }
+		peer.OnClose = func() { calls = append(calls, "closed") }
+		e, err := p.Connect(peer)
+		check(t, err)
+		wantErr(t, errOf(p.Connect(peer)), net.ErrClosed)
+		want := []string{"clean", "closed"}
+		if abort {
+			e.Abort(nil)
+			want[0] = "broken"
+		}
+		check(t, errors.Join(e.Close(), e.Close()))
+		if !slices.Equal(calls, want) {
+			t.Errorf("got %v, want %v", calls, want)
+		}
+	}
+}
+
+func TestAFailedConnectFreesThePreparedAndCallsNoHook(t *testing.T) {
+	dev := openBare(t)
+	for name, spoil := range map[string]func(*rc.Peer){
+		"no MTU":         func(p *rc.Peer) { p.MTU = 0 },
+		"no path":        func(p *rc.Peer) { p.Path = uverbs.Path{} },
+		"no such GID":    func(p *rc.Peer) { p.Path.GIDIndex = 200 },
+		"wide QP number": func(p *rc.Peer) { p.QPN = 1 << 24 },
+		"negative depth": func(p *rc.Peer) { p.ReadDepth = -1 },
+	} {
+		p := dev.prepare(t, nil)
+		peer := dev.peer(p)
+		peer.OnEnd = func(bool) { t.Errorf("%s: OnEnd was called", name) }
+		spoil(&peer)
+		if e, err := p.Connect(peer); err == nil {
+			t.Errorf("%s: connected", name)
+			e.Close()
+		}
+		if left := p.Device().Stats(); left.QPs+left.CQs+left.MRs != 0 {
+			t.Errorf("%s: left %+v", name, left)
+		}
+	}
+}
+
+func TestAPeerThatNeverAnswersIsUnreachable(t *testing.T) {
+	dev, ctx := openBare(t), cmtest.Context(t)
+	connect := func(cfg *rc.Config, readDepth int) *rc.Endpoint {
+		silent := dev.peer(dev.prepare(t, nil))
+		silent.ReadDepth = readDepth
+		e, err := dev.prepare(t, cfg).Connect(silent)
+		check(t, err)
+		t.Cleanup(func() { check(t, e.Close()) })
+		return e
+	}
+	err := connect(&rc.Config{AckTimeout: time.Millisecond}, 1).Send(ctx, []byte("hello?"))
+	wantErr(t, err, rc.ErrUnreachable, "4791", dev.gid.GID.String())
+	wantErr(t, err, uverbs.StatusRetryExceeded)
+
+	err = connect(&rc.Config{AckTimeout: time.Minute, ProbeTimeout: 30 * time.Millisecond}, 1).Probe(ctx)
+	wantErr(t, err, rc.ErrUnreachable)
+	wantErr(t, err, os.ErrDeadlineExceeded)
+
+	e := connect(&rc.Config{ProbeTimeout: -1}, 0)
+	check(t, e.Probe(ctx))
+	wantErr(t, e.Read(ctx, rc.Buffer{}, forge(t, 0, 1, 8), 0), os.ErrPermission, "serves no reads")
+}
+
+func TestABadConfigNamesItsField(t *testing.T) {
+	dev := openBare(t)
+	for word, cfg := range map[string]*rc.Config{
+		"MaxMessage": {MaxMessage: -1}, "SendDepth": {SendDepth: 1 << 30}, "RecvDepth": {RecvDepth: -1},
+		"ReadDepth": {ReadDepth: 256}, "MTU": {MTU: 1500}, "Wait": {Wait: uverbs.WaitSolicited},
+		"AckTimeout": {AckTimeout: -1}, "too much to pin": {MaxMessage: 1 << 30, RecvDepth: 1000},
+	} {
+		wantErr(t, errOf(rc.Prepare(dev.pd, 1, cfg)), os.ErrInvalid, word)
+	}
+	for word, cfg := range map[string]*rc.StreamConfig{
+		"ReadBuffer": {ReadBuffer: 4095}, "WriteBuffer": {WriteBuffer: 4<<20 + 1}, "HelloTimeout": {HelloTimeout: -1}, "MTU": {MTU: 1},
+	} {
+		wantErr(t, errOf(rc.PrepareStream(dev.pd, 1, cfg)), os.ErrInvalid, word)
+	}
+	wantErr(t, errOf(rc.Prepare(nil, 1, nil)), os.ErrInvalid, "PD")
+}
+
+func TestEndpointsPinWhatTheirConfigsSay(t *testing.T) {
+	if os.Getpagesize() != 4096 {
+		t.Skip("the documented sizes are for pages of 4 KiB")
+	}
+	dev := openBare(t)
+	for wantKiB, prepare := range map[int64]func() (*rc.Prepared, error){
+		80:  func() (*rc.Prepared, error) { return rc.Prepare(dev.pd, 1, nil) },
+		164: func() (*rc.Prepared, error) { return rc.PrepareStream(dev.pd, 1, nil) },
+		28:  func() (*rc.Prepared, error) { return rc.PrepareStream(dev.pd, 1, smallStream) },
+	} {
+		p, err := prepare()
+		check(t, err)
+		if got := p.Device().Stats().PinnedBytes; got != wantKiB<<10 {
+			t.Errorf("%d bytes are pinned, want %d KiB", got, wantKiB)
+		}
+		check(t, p.Close())
+	}
+}
+
+func TestReceivesArePostedBeforeTheHandshake(t *testing.T) {
+	eachPair(t, nil, nil, func(t *testing.T, ctx context.Context, a, b *rc.Endpoint) {
+		for _, e := range []*rc.Endpoint{a, b} {
+			for i := range 15 {
+				check(t, e.Send(ctx, noise(i, 10)))
+			}
+			check(t, e.Flush(ctx)) // though the peer has not called Recv
+		}
+		for i := range 15 {
+			wantMessage(t, ctx, a, noise(i, 10))
+			wantMessage(t, ctx, b, noise(i, 10))
+		}
+	})
+}
