@@ -1,0 +1,275 @@
+package ud_test
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/netip"
+	"os"
+	"sync/atomic"
+	"syscall"
+	"testing"
+
+	"github.com/vishvananda/netlink"
+
+	"github.com/purerdma/purerdma/internal/cmtest"
+	"github.com/purerdma/purerdma/test/rxe"
+	"github.com/purerdma/purerdma/ud"
+	"github.com/purerdma/purerdma/uverbs"
+)
+
+func TestPeersOfAHandshakeExchangeDatagramsOfEverySize(t *testing.T) {
+	cmtest.Each(t, func(t *testing.T, m cmtest.Manager) {
+		ctx, h := cmtest.Context(t), m.NewHost(t)
+		for _, mode := range []uverbs.WaitMode{uverbs.WaitAuto, uverbs.WaitPoll, uverbs.WaitSleep} {
+			cfg := &ud.Config{Wait: mode, RecvDepth: 2}
+			a, b := newUD(t, h, cfg), newUD(t, h, cfg)
+			peer, _ := h.Introduce(t, a, b)
+			wantExchange(t, ctx, a, b, peer.Addr)
+			for _, size := range []int{0, 1, 256, 257, a.MaxPayload()} {
+				p := payload(size, size)
+				check(t, a.SendTo(ctx, p, peer.Addr))
+				clear(p)
+				wantDatagram(t, ctx, b, payload(size, size))
+			}
+			if peers := a.Stats().Peers; peers != 1 {
+				t.Errorf("the dialer has %d records, want the handshake's alone", peers)
+			}
+		}
+	})
+}
+
+func TestOneEndpointAnswersManyPeersAtOnce(t *testing.T) {
+	cmtest.Each(t, func(t *testing.T, m cmtest.Manager) {
+		const clients, rounds = 8, 15
+		ctx, h := cmtest.Context(t), m.NewHost(t)
+		// Fewer records and send slots than there are peers and repliers.
+		server := newUD(t, h, &ud.Config{SendDepth: 2, MaxPeers: 5})
+		var repliers, callers []func() (int, error)
+		for range 4 {
+			repliers = append(repliers, echo(ctx, server))
+		}
+		for id := range clients {
+			u, to := newUD(t, h, &ud.Config{RecvDepth: 1}), server.LocalAddr()
+			if id%2 == 0 { // the others are strangers
+				peer, _ := h.Introduce(t, u, server)
+				to = peer.Addr
+			}
+			callers = append(callers, cmtest.Go(func() (round int, err error) {
+				for p := make([]byte, 1024); round < rounds; round++ {
+					want := payload(id, 1+round*60)
+					sendErr := u.SendTo(ctx, want, to)
+					if n, _, err := u.RecvFrom(ctx, p); sendErr != nil || err != nil || !bytes.Equal(p[:n], want) {
+						return round, fmt.Errorf("client %d got a wrong reply: %v, %v", id, sendErr, err)
+					}
+				}
+				return round, nil
+			}))
+		}
+		for _, wait := range callers {
+			check(t, errOf(wait()))
+		}
+		if stats := server.Stats(); stats.Peers > 5 || stats.Evicted < clients-5 {
+			t.Errorf("got %+v, want at most 5 peers", stats)
+		}
+		check(t, server.Close())
+		for _, wait := range repliers {
+			wantErr(t, errOf(wait()), net.ErrClosed)
+		}
+	})
+}
+
+func TestManySendersShareOneSendSlot(t *testing.T) {
+	const senders = 30
+	ctx, h := oneHost(t)
+	a, b := newUD(t, h, &ud.Config{SendDepth: 1}), newUD(t, h, nil)
+	var waits []func() (int, error)
+	for id := range senders {
+		waits = append(waits, cmtest.Go(func() (int, error) { return id, a.SendToImm(ctx, payload(id, 500), b.LocalAddr(), uint32(id)) }))
+	}
+	var seen [senders]bool
+	for _, wait := range waits {
+		p := make([]byte, 500)
+		m, err := b.RecvMessage(ctx, p)
+		if check(t, errors.Join(err, errOf(wait()))); seen[m.Imm] || !bytes.Equal(p, payload(int(m.Imm), 500)) {
+			t.Fatalf("datagram %d is repeated or corrupt", m.Imm)
+		}
+		seen[m.Imm] = true
+	}
+	if ahs := h.Stats().Objects.AHs; ahs != 1 {
+		t.Errorf("one address was resolved to %d AHs", ahs)
+	}
+}
+
+func TestEverySenderCanBeRepliedToOnEveryKindOfGID(t *testing.T) {
+	ctx, h := oneHost(t)
+	rxe.RequireGuest(t) // a real host may have no IPv6
+	a, b := newUD(t, h, nil), newUD(t, h, nil)
+	for _, ip := range []netip.Addr{h.Link.Addr, h.Link.Addr6, h.Link.LinkLocal} {
+		if sender := wantExchange(t, ctx, a, b, at(b, ip)); sender != at(a, ip) {
+			t.Errorf("the sender is %v, want %v", sender, at(a, ip))
+		}
+	}
+}
+
+func TestImmediateDataTravelsWithADatagram(t *testing.T) {
+	ctx, h := oneHost(t)
+	a, b := newUD(t, h, nil), newUD(t, h, nil)
+	check(t, a.SendToImm(ctx, []byte("one"), b.LocalAddr(), 0x01020304))
+	check(t, a.SendToImm(ctx, nil, b.LocalAddr(), 0))
+	check(t, a.SendTo(ctx, []byte("x"), b.LocalAddr()))
+	for _, want := range []ud.Message{{Len: 3, Imm: 0x01020304, HasImm: true}, {HasImm: true}, {Len: 1}} {
+		got, err := b.RecvMessage(ctx, make([]byte, 8))
+		if err != nil || got.Len != want.Len || got.Imm != want.Imm || got.HasImm != want.HasImm || got.From != a.LocalAddr() {
+			t.Errorf("got %+v, %v, want %+v", got, err, want)
+		}
+	}
+}
+
+func TestAnEndpointTakesOnlyItsOwnQKey(t *testing.T) {
+	ctx, h := oneHost(t)
+	a, b := newUD(t, h, &ud.Config{QKey: 0x11}), newUD(t, h, &ud.Config{QKey: 0x22})
+	check(t, a.SendTo(ctx, []byte("wrong key"), b.LocalAddr().WithQKey(0x11)))
+	check(t, a.SendTo(ctx, []byte("right key"), b.LocalAddr()))
+	from := wantDatagram(t, ctx, b, []byte("right key"))
+	check(t, b.SendTo(ctx, []byte("assumed key"), from))
+	check(t, b.SendTo(ctx, []byte("told key"), from.WithQKey(0x11)))
+	wantDatagram(t, ctx, a, []byte("told key"))
+}
+
+func TestABadSendIsRefusedAndSendsNothing(t *testing.T) {
+	ctx, h := oneHost(t)
+	a, b := newUD(t, h, &ud.Config{MTU: 256}), newUD(t, h, nil)
+	cancelled, cancel := context.WithCancel(ctx)
+	cancel()
+	to := b.LocalAddr()
+	wantErr(t, a.SendTo(ctx, make([]byte, 257), to), ud.ErrTooLarge, "257", "256")
+	wantErr(t, b.SendTo(ctx, make([]byte, b.MaxPayload()+1), to), ud.ErrTooLarge)
+	wantErr(t, a.SendTo(ctx, nil, ud.Addr{}), os.ErrInvalid, "address")
+	wantErr(t, a.SendTo(ctx, nil, to.WithQPN(to.QPN()+1<<24)), os.ErrInvalid, "address")
+	wantErr(t, a.SendTo(cancelled, nil, to), context.Canceled)
+	wantExchange(t, ctx, a, b, to)
+
+	// Its own limit does not keep it from receiving more.
+	check(t, b.SendTo(ctx, payload(1, b.MaxPayload()), a.LocalAddr()))
+	wantDatagram(t, ctx, a, payload(1, b.MaxPayload()))
+}
+
+func TestAShortBufferOrACancelledCallDoesNotBreakReceiving(t *testing.T) {
+	ctx, h := oneHost(t)
+	a, b := newUD(t, h, nil), newUD(t, h, &ud.Config{RecvDepth: 1})
+	wantErr(t, errOf(b.RecvMessage(briefly(t), nil)), context.DeadlineExceeded)
+	check(t, a.SendTo(ctx, []byte("too long"), b.LocalAddr()))
+	p := make([]byte, 3)
+	n, from, err := b.RecvFrom(ctx, p)
+	if wantErr(t, err, io.ErrShortBuffer, "8 bytes"); string(p[:n]) != "too" || from != a.LocalAddr() {
+		t.Errorf("got %q from %v", p[:n], from)
+	}
+	wantExchange(t, ctx, a, b, b.LocalAddr())
+	if b.Stats().Dropped != 1 || h.Stats().DatagramsDropped != 1 {
+		t.Errorf("counted %+v and %+v, want one drop in each", b.Stats(), h.Stats())
+	}
+}
+
+func TestAFloodLosesDatagramsButNotTheEndpoint(t *testing.T) {
+	ctx, h := oneHost(t)
+	a, b := newUD(t, h, nil), newUD(t, h, &ud.Config{RecvDepth: 3})
+	for i := range 20 {
+		check(t, a.SendTo(ctx, payload(i, 10), b.LocalAddr()))
+	}
+	for i := range 3 {
+		wantDatagram(t, ctx, b, payload(i, 10))
+	}
+	// Stragglers of the flood may still take the buffers that this has freed.
+	cmtest.Eventually(t, "a later datagram arrives", func() bool {
+		check(t, a.SendToImm(ctx, nil, b.LocalAddr(), 1))
+		m, err := b.RecvMessage(ctx, make([]byte, 10))
+		check(t, err)
+		return m.HasImm
+	})
+}
+
+func TestAForgottenPeerLosesItsAHAndKeepsItsAddress(t *testing.T) {
+	cmtest.Each(t, func(t *testing.T, m cmtest.Manager) {
+		ctx, h := cmtest.Context(t), m.NewHost(t)
+		a, b := newUD(t, h, nil), newUD(t, h, nil)
+		peer, _ := h.Introduce(t, a, b)
+		h.Introduce(t, a, b)
+		ahs := h.Stats().Objects.AHs
+		a.Forget(peer.Addr)
+		a.Forget(ud.Addr{})
+		cmtest.Eventually(t, "both records' AHs are gone", func() bool { return h.Stats().Objects.AHs == ahs-2 })
+		wantExchange(t, ctx, a, b, peer.Addr)
+	})
+}
+
+func TestAPeerThatDoesNotResolveDelaysNoOtherSend(t *testing.T) {
+	rxe.CheckLeaks(t)
+	link, ctx := rxe.NewLink(t, nil), cmtest.Context(t)
+	// A dummy interface that asks for its neighbours never hears from one.
+	netdev, err := netlink.LinkByName(link.Netdev)
+	check(t, err)
+	check(t, netlink.LinkSetARPOn(netdev))
+	h := cmtest.SCM.NewHostOn(t, link.Link, link.Addr, cmtest.Options{})
+	a, b := newUD(t, h, &ud.Config{SendDepth: 1}), newUD(t, h, nil)
+	silent := at(b, link.Addr.Next())
+
+	// The kernel takes a second over each try, so one is pending for nearly all the time.
+	var failures atomic.Int32
+	trying, stop := context.WithCancel(ctx)
+	defer stop()
+	tried := cmtest.Go(func() (last error, err error) {
+		for {
+			if err = a.SendTo(trying, nil, silent); err == nil || errors.Is(err, context.Canceled) {
+				return last, err
+			}
+			last = err
+			failures.Add(1)
+		}
+	})
+	cmtest.Eventually(t, "a new peer is reached while one try is pending", func() bool {
+		a.Forget(b.LocalAddr())
+		before, pending := failures.Load(), a.Stats().Peers == 1
+		wantExchange(t, ctx, a, b, b.LocalAddr())
+		return pending && failures.Load() == before && a.Stats().Peers == 2
+	})
+	cmtest.Eventually(t, "a try has failed", func() bool { return failures.Load() > 0 })
+	stop()
+	failure, err := tried()
+	wantErr(t, err, context.Canceled)
+	wantErr(t, failure, syscall.ETIMEDOUT, silent.String(), "does not answer")
+}
+
+func TestSendToAndRecvFromAllocateNothing(t *testing.T) {
+	ctx, h := oneHost(t)
+	a, b := newUD(t, h, nil), newUD(t, h, nil)
+	echo(ctx, b)
+	for _, size := range []int{64, a.MaxPayload()} {
+		p := make([]byte, size)
+		if allocs := testing.AllocsPerRun(100, func() {
+			check(t, a.SendTo(ctx, p, b.LocalAddr()))
+			_, _, err := a.RecvFrom(ctx, p)
+			check(t, err)
+		}); allocs != 0 {
+			t.Errorf("a round trip of %d bytes allocates %v times", size, allocs)
+		}
+	}
+}
+
+func TestABadConfigNamesItsField(t *testing.T) {
+	_, h := oneHost(t)
+	for word, cfg := range map[string]*ud.Config{
+		"RecvDepth": {RecvDepth: -1}, "SendDepth": {SendDepth: 1 << 30}, "MaxPeers": {MaxPeers: -1},
+		"MTU": {MTU: 1500}, "QKey": {QKey: 1 << 31}, "Wait": {Wait: uverbs.WaitSolicited},
+	} {
+		wantErr(t, errOf(h.NewUD(cfg)), os.ErrInvalid, word)
+	}
+	wantErr(t, errOf(ud.New(ud.Host{}, nil)), os.ErrInvalid, "PD")
+	newUD(t, h, nil)
+	if pinned := h.Stats().Objects.PinnedBytes; pinned > 600<<10 {
+		t.Errorf("the defaults pin %d bytes", pinned)
+	}
+}

@@ -1,0 +1,13 @@
+package ud_test
+
+import (
+	"testing"
+
+	"github.com/purerdma/purerdma/internal/cmtest"
+)
+
+func TestExamplesRun(t *testing.T) {
+	for want, example := range map[string]func(){"pong": Example, "note to self": ExamplePacketConn} {
+		t.Run(want, func(t *testing.T) { cmtest.RunExample(t, example, want+"\n") })
+	}
+}

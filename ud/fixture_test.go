@@ -1,0 +1,106 @@
+package ud_test
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"net/netip"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/purerdma/purerdma/internal/cmtest"
+	"github.com/purerdma/purerdma/test/rxe"
+	"github.com/purerdma/purerdma/ud"
+)
+
+func TestMain(m *testing.M) { rxe.Main(m) }
+
+var check = cmtest.Check
+
+// oneHost is for a test in which the connection manager plays no part.
+func oneHost(t *testing.T) (context.Context, *cmtest.Host) {
+	rxe.CheckLeaks(t)
+	return cmtest.Context(t), cmtest.SCM.NewHost(t)
+}
+
+func newUD(t testing.TB, h *cmtest.Host, cfg *ud.Config) *ud.Endpoint {
+	t.Helper()
+	u, err := h.NewUD(cfg)
+	check(t, err)
+	return u
+}
+
+// at returns the address of u on another GID.
+func at(u *ud.Endpoint, ip netip.Addr) ud.Addr {
+	return ud.NewAddr(ip.As16(), u.LocalAddr().QPN(), u.LocalAddr().QKey())
+}
+
+// briefly returns a context for a call that is meant to block until it ends.
+func briefly(t *testing.T) context.Context {
+	ctx, cancel := context.WithTimeout(t.Context(), 30*time.Millisecond)
+	t.Cleanup(cancel)
+	return ctx
+}
+
+func payload(seed, n int) []byte {
+	p := make([]byte, n)
+	for i := range p {
+		p[i] = byte(seed*31 + i + i>>8)
+	}
+	return p
+}
+
+func errOf[T any](_ T, err error) error { return err }
+
+// wantErr wants err to wrap target and to mention each of words.
+func wantErr(t *testing.T, err, target error, words ...string) {
+	t.Helper()
+	if !errors.Is(err, target) {
+		t.Fatalf("got error %v, want %v", err, target)
+	}
+	for _, word := range words {
+		if !strings.Contains(err.Error(), word) {
+			t.Fatalf("error %q does not mention %q", err, word)
+		}
+	}
+}
+
+// wantDatagram returns its sender. Datagrams within one device are neither
+// lost nor reordered, so this also shows that no other came before it.
+func wantDatagram(t *testing.T, ctx context.Context, u *ud.Endpoint, want []byte) ud.Addr {
+	t.Helper()
+	p := make([]byte, len(want)+41)
+	n, from, err := u.RecvFrom(ctx, p)
+	if err != nil || !bytes.Equal(p[:n], want) {
+		t.Fatalf("got %d bytes, %.16q, and %v; want %d bytes, %.16q", n, p[:n], err, len(want), want)
+	}
+	return from
+}
+
+// wantExchange sends from a to the address of b, and replies to the sender.
+func wantExchange(t *testing.T, ctx context.Context, a, b *ud.Endpoint, to ud.Addr) (sender ud.Addr) {
+	t.Helper()
+	check(t, a.SendTo(ctx, []byte("ping"), to))
+	sender = wantDatagram(t, ctx, b, []byte("ping"))
+	check(t, b.SendTo(ctx, []byte("pong"), sender))
+	if from := wantDatagram(t, ctx, a, []byte("pong")); from != to {
+		t.Fatalf("the reply came from %v, want %v", from, to)
+	}
+	return sender
+}
+
+// echo returns datagrams to their senders, until u is closed.
+func echo(ctx context.Context, u *ud.Endpoint) (wait func() (int, error)) {
+	return cmtest.Go(func() (count int, err error) {
+		for p := make([]byte, u.MaxPayload()); ; count++ {
+			n, from, err := u.RecvFrom(ctx, p)
+			if err == nil {
+				err = u.SendTo(ctx, p[:n], from)
+			}
+			if err != nil {
+				return count, err
+			}
+		}
+	})
+}
