@@ -1,0 +1,155 @@
+// Package examples_test runs the example programs as a user would.
+package examples_test
+
+import (
+	"bufio"
+	"bytes"
+	"errors"
+	"fmt"
+	"log"
+	"math/rand/v2"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/purerdma/purerdma/internal/cmtest"
+	"github.com/purerdma/purerdma/test/rxe"
+)
+
+// programs is beside the test binary, where a guest sees it and go test cleans up.
+var programs string
+
+func TestMain(m *testing.M) {
+	self, err := os.Executable()
+	if err != nil {
+		log.Fatal(err)
+	}
+	const programsEnv = "PURERDMA_EXAMPLES"
+	if programs = os.Getenv(programsEnv); !rxe.InGuest() {
+		programs = filepath.Join(filepath.Dir(self), "programs") + "/"
+		build := exec.Command("go", "build", "-buildvcs=false", "-o", programs, "./...")
+		build.Env, build.Stderr = append(os.Environ(), "CGO_ENABLED=0"), os.Stderr
+		if err := errors.Join(build.Run(), os.Setenv(programsEnv, programs)); err != nil {
+			log.Fatal("build the examples: ", err)
+		}
+	}
+	rxe.Main(m)
+}
+
+func command(t *testing.T, program string, args ...string) *exec.Cmd {
+	args = append([]string{"-d", rxe.Require(t).Name}, args...)
+	return exec.CommandContext(cmtest.Context(t), filepath.Join(programs, program), args...)
+}
+
+// server is a program that runs until it is interrupted.
+type server struct {
+	cmd     *exec.Cmd
+	lines   *bufio.Scanner
+	stderr  bytes.Buffer
+	address string
+}
+
+func startServer(t *testing.T, program string, args ...string) *server {
+	s := &server{cmd: command(t, program, args...)}
+	s.cmd.Stderr = &s.stderr
+	stdout, err := s.cmd.StdoutPipe()
+	cmtest.Check(t, err)
+	cmtest.Check(t, s.cmd.Start())
+	t.Cleanup(func() { _ = s.cmd.Wait() }) // its context has killed it by then
+	s.lines = bufio.NewScanner(stdout)
+	s.address = strings.TrimPrefix(s.line(t), "listening on ")
+	return s
+}
+
+func (s *server) line(t *testing.T) string {
+	t.Helper()
+	if !s.lines.Scan() {
+		t.Fatalf("%v ended: %v: %s", s.cmd, s.cmd.Wait(), &s.stderr)
+	}
+	return s.lines.Text()
+}
+
+// await reads until it has seen each of the lines, in any order.
+func (s *server) await(t *testing.T, lines ...string) {
+	t.Helper()
+	for len(lines) > 0 {
+		got := s.line(t)
+		lines = slices.DeleteFunc(lines, func(line string) bool { return line == got })
+	}
+}
+
+func (s *server) interrupt(t *testing.T) {
+	t.Helper()
+	cmtest.Check(t, s.cmd.Process.Signal(os.Interrupt))
+	if err := s.cmd.Wait(); err != nil || s.stderr.Len() > 0 {
+		t.Errorf("%v: %v: %s", s.cmd, err, &s.stderr)
+	}
+}
+
+func wantOutput(t *testing.T, cmd *exec.Cmd, want []byte) {
+	t.Helper()
+	if got, err := cmd.CombinedOutput(); err != nil || !bytes.Equal(got, want) {
+		t.Errorf("%v: %v, and %d bytes: %.200q; want %d bytes: %.40q", cmd, err, len(got), got, len(want), want)
+	}
+}
+
+func wantFailure(t *testing.T, cmd *exec.Cmd, message string) {
+	t.Helper()
+	if got, _ := cmd.CombinedOutput(); cmd.ProcessState.ExitCode() != 1 || !bytes.Contains(got, []byte(message)) {
+		t.Errorf("%v: %v: %q; want status 1 and %q", cmd, cmd.ProcessState, got, message)
+	}
+}
+
+func TestHTTPService(t *testing.T) {
+	s := startServer(t, "httpservice", "serve", cmtest.AnyPort(rxe.Require(t).Addr))
+	wantOutput(t, command(t, "httpservice", "get", "http://"+s.address+"/hello/world"), []byte("Hello, world, over RDMA.\n"))
+	wantFailure(t, command(t, "httpservice", "get", "http://"+s.address+"/missing"), "404")
+	s.interrupt(t)
+}
+
+func TestBlobStore(t *testing.T) {
+	dir, large := t.TempDir(), make([]byte, 2<<20+12345)
+	_, _ = rand.NewChaCha8([32]byte{}).Read(large)
+	args := []string{"serve", cmtest.AnyPort(rxe.Require(t).Addr)}
+	for name, blob := range map[string][]byte{"large": large, "small": []byte("x"), "empty": nil} {
+		args = append(args, filepath.Join(dir, name))
+		cmtest.Check(t, os.WriteFile(filepath.Join(dir, name), blob, 0o600))
+	}
+	s := startServer(t, "blobstore", args...)
+	wantOutput(t, command(t, "blobstore", "get", s.address, "large", "empty", "small"), append(large, 'x'))
+	wantFailure(t, command(t, "blobstore", "get", s.address, "missing"), "missing: file does not exist")
+	s.interrupt(t)
+}
+
+// join starts a peer that dials all the others.
+func join(t *testing.T, others []*server, silence time.Duration) *server {
+	args := []string{"-every", "100ms", "-silence", silence.String(), fmt.Sprint(len(others)), cmtest.AnyPort(rxe.Require(t).Addr)}
+	for _, other := range others {
+		args = append(args, other.address)
+	}
+	return startServer(t, "heartbeat", args...)
+}
+
+func TestHeartbeat(t *testing.T) {
+	// Only the first is impatient. The others keep sending to it, so it hears
+	// them again even if a slow machine has made it give them up.
+	group := []*server{join(t, nil, 500*time.Millisecond)}
+	ups := []string{"up 0", "up 1", "up 2", "up 3"}
+	for i := 1; i < len(ups); i++ {
+		newcomer := join(t, group, time.Hour)
+		newcomer.await(t, slices.Clone(ups[:i])...)
+		for _, s := range group {
+			s.await(t, ups[i])
+		}
+		group = append(group, newcomer)
+	}
+	cmtest.Check(t, group[3].cmd.Process.Kill())
+	group[0].await(t, "down 3")
+	for _, s := range group[:3] {
+		s.interrupt(t)
+	}
+}
