@@ -4,93 +4,129 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net"
 	"net/netip"
 	"os"
-	"strconv"
+	"slices"
 	"strings"
 
 	"github.com/purerdma/purerdma/uverbs"
 )
 
+// port is what the choice of a device needs to know of one of its ports.
+type port struct {
+	device string
+	number int
+	active bool
+	gids   []uverbs.GIDEntry
+}
+
 // DeviceFor returns the usable device, and its port, that the route to address
 // leaves by. If no device has that route's address, as for loopback or a
-// management network, the only usable device serves, and the port is zero.
-func DeviceFor(ctx context.Context, address string, cfg *uverbs.Config) (name string, port int, err error) {
+// management network, it returns the only one that can serve.
+func DeviceFor(ctx context.Context, address string, cfg *uverbs.Config) (name string, number int, err error) {
 	addrs, err := ResolveDial(ctx, address)
 	if err != nil {
 		return "", 0, err
 	}
-	devices, err := uverbs.Devices()
-	if err != nil {
-		return "", 0, err
-	}
-	var usable []string
-	var reasons []error
-	for _, d := range devices {
-		if d.Err == nil {
-			usable = append(usable, d.Name)
-		} else {
-			reasons = append(reasons, d.Err)
-		}
-	}
-	if len(usable) == 0 {
+	ports, reasons := survey(cfg)
+	if len(ports) == 0 {
 		return "", 0, errors.Join(reasons...)
 	}
-	var sources []string
-	var routeErr error
+	var sources []netip.Addr
 	for _, addr := range addrs {
-		source, err := Source(addr)
-		if err != nil {
-			routeErr = err
-			continue
-		}
-		sources = append(sources, source.String())
-		for _, name := range usable {
-			switch port, err := portWith(name, source, cfg); {
-			case err != nil:
-				reasons = append(reasons, err)
-			case port != 0:
-				return name, port, nil
-			}
+		if source, routeErr := Source(addr); routeErr == nil {
+			sources = append(sources, source)
+		} else if err == nil {
+			err = routeErr
 		}
 	}
-	switch {
-	case sources == nil:
-		return "", 0, routeErr
-	case len(usable) == 1:
-		return usable[0], 0, nil
+	if sources != nil {
+		var chosen port
+		if chosen, err = choosePort(ports, sources, address); err == nil {
+			return chosen.device, chosen.number, nil
+		}
 	}
-	return "", 0, errors.Join(append([]error{fmt.Errorf("the route to %s leaves from %s, on an interface with no "+
-		"usable RDMA device; name one of %s: %w", address, strings.Join(sources, " or "), strings.Join(usable, ", "),
-		os.ErrInvalid)}, reasons...)...)
+	for _, p := range ports {
+		if !p.active {
+			reasons = append(reasons, portDown(p.device, p.number))
+		}
+	}
+	return "", 0, errors.Join(err, errors.Join(reasons...))
 }
 
-// portWith returns the device's port that has source as a GID, or zero.
-func portWith(name string, source netip.Addr, cfg *uverbs.Config) (int, error) {
+// survey returns the ports of the usable devices, and why each other one is not.
+func survey(cfg *uverbs.Config) (ports []port, reasons []error) {
+	devices, err := uverbs.Devices()
+	if err != nil {
+		return nil, []error{err}
+	}
+	for _, d := range devices {
+		var found []port
+		if err = d.Err; err == nil {
+			found, err = portsOf(d.Name, cfg)
+		}
+		if ports = append(ports, found...); err != nil {
+			reasons = append(reasons, err)
+		}
+	}
+	return ports, reasons
+}
+
+func portsOf(name string, cfg *uverbs.Config) ([]port, error) {
 	dev, err := uverbs.Open(name, cfg)
 	if err != nil {
-		return 0, err
+		return nil, err
 	}
 	defer dev.Close()
-	for port := 1; port <= dev.Attr().Ports; port++ {
-		entries, err := dev.GIDs(port)
+	var ports []port
+	for number := 1; number <= dev.Attr().Ports; number++ {
+		attr, err := dev.Port(number)
 		if err != nil {
-			return 0, err
+			return nil, err
 		}
-		for _, e := range entries {
-			if e.GID == source.As16() && (source.Zone() == "" || zoneIndex(source.Zone()) == e.Ifindex) {
-				return port, nil
+		gids, err := dev.GIDs(number)
+		if err != nil {
+			return nil, err
+		}
+		ports = append(ports, port{name, number, attr.State == uverbs.PortActive, gids})
+	}
+	return ports, nil
+}
+
+// choosePort takes the port that has a source as its GID, or else the fittest,
+// unless another device has one as fit. Neither list may be empty.
+func choosePort(ports []port, sources []netip.Addr, address string) (port, error) {
+	for _, source := range sources {
+		w := Want{Local: source}
+		for _, p := range ports {
+			if p.active && slices.ContainsFunc(p.gids, func(e uverbs.GIDEntry) bool { return usable(e) && w.isLocal(e) }) {
+				return p, nil
 			}
 		}
 	}
-	return 0, nil
+	chosen := slices.MaxFunc(ports, func(a, b port) int { return a.fitness() - b.fitness() })
+	var rivals []string
+	for _, p := range ports {
+		if p.fitness() == chosen.fitness() && !slices.Contains(rivals, p.device) {
+			rivals = append(rivals, p.device)
+		}
+	}
+	if len(rivals) > 1 {
+		return port{}, fmt.Errorf("the route to %s leaves from %v, on an interface with no usable RDMA device; "+
+			"use an address on a device's network, or name one of %s: %w",
+			address, sources[0], strings.Join(rivals, ", "), os.ErrInvalid)
+	}
+	return chosen, nil
 }
 
-func zoneIndex(zone string) int {
-	if link, err := net.InterfaceByName(zone); err == nil {
-		return link.Index
+// fitness grades a port that no route leads to. Every RoCE port has a
+// link-local GID, so only another shows that someone has set it up. The GIDs of
+// InfiniBand all look link-local.
+func (p port) fitness() int {
+	if !p.active {
+		return 0
 	}
-	index, _ := strconv.Atoi(zone) // zero matches no interface
-	return index
+	return 1 + score(slices.ContainsFunc(p.gids, func(e uverbs.GIDEntry) bool {
+		return usable(e) && (e.Type == uverbs.GIDTypeIB || !e.GID.Addr().IsLinkLocalUnicast())
+	}))
 }

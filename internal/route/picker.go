@@ -1,12 +1,13 @@
 package route
 
 import (
+	"cmp"
+	"errors"
 	"fmt"
+	"slices"
 	"strings"
 	"sync/atomic"
 	"time"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/purerdma/purerdma/uverbs"
 )
@@ -33,28 +34,58 @@ type snapshot struct {
 // indices move when a link goes down and comes back.
 func (p *Picker) Pick(w Want) (uverbs.GIDEntry, error) {
 	if p.Index != nil {
-		entry, err := p.Device.GID(p.Port, *p.Index)
-		if err == nil && !w.reaches(entry.GID) {
-			err = FamilyError(w.Peer, entry.GID)
-		}
-		return entry, err
+		return p.fixed(w)
 	}
 	if entry, ok := p.recall(w); ok {
 		return entry, nil
 	}
-	entries, err := p.Device.GIDs(p.Port)
+	entries, err := p.read()
 	if err != nil {
 		return uverbs.GIDEntry{}, err
 	}
-	s := &snapshot{make([]candidate, len(entries)), time.Now()}
-	for i, e := range entries {
-		s.table[i] = candidate{e, owned(e)}
-	}
+	s := &snapshot{candidates(p.Device.Driver(), entries), time.Now()}
 	p.last.Store(s)
 	if chosen, ok := best(s.table, w); ok {
 		return chosen.GIDEntry, nil
 	}
-	return uverbs.GIDEntry{}, p.explain(entries, w)
+	return uverbs.GIDEntry{}, noGID(p.Device.Name(), p.Port, s.table, w)
+}
+
+// CheckPort returns an error that wraps uverbs.ErrPortDown if the port is down.
+func (p *Picker) CheckPort() error {
+	attr, err := p.Device.Port(p.Port)
+	if err == nil && attr.State != uverbs.PortActive {
+		return portDown(p.Device.Name(), p.Port)
+	}
+	return err
+}
+
+func portDown(device string, port int) error {
+	return fmt.Errorf("%w (port %d of %s); bring its interface up, or check its cable", uverbs.ErrPortDown, port, device)
+}
+
+// read returns the table of an active port. One that is down keeps some of its
+// entries, and a choice among those would hide the cause.
+func (p *Picker) read() ([]uverbs.GIDEntry, error) {
+	if err := p.CheckPort(); err != nil {
+		return nil, err
+	}
+	return p.Device.GIDs(p.Port)
+}
+
+func (p *Picker) fixed(w Want) (uverbs.GIDEntry, error) {
+	entry, err := p.Device.GID(p.Port, *p.Index)
+	switch {
+	case err == nil && !w.reaches(entry.GID):
+		err = FamilyError(w.Peer, entry.GID)
+	case errors.Is(err, uverbs.ErrNoGID):
+		entries, readErr := p.read()
+		if readErr != nil {
+			return entry, fmt.Errorf("%w: %w", err, readErr)
+		}
+		err = fmt.Errorf("%w, which has %s; indices move, so leave the index out to have one chosen", err, list(entries))
+	}
+	return entry, err
 }
 
 // recall chooses from the last table, which spares reading a thousand entries.
@@ -65,29 +96,35 @@ func (p *Picker) recall(w Want) (uverbs.GIDEntry, bool) {
 	}
 	c, ok := best(s.table, w)
 	unrouted := !w.Local.IsValid() || w.Local.IsLoopback()
-	if !ok || !w.isLocal(c.GID) && (!unrouted || time.Since(s.taken) > tableLifetime) {
+	if !ok || !w.isLocal(c.GIDEntry) && (!unrouted || time.Since(s.taken) > tableLifetime) {
 		return uverbs.GIDEntry{}, false
 	}
 	now, err := p.Device.GID(p.Port, c.Index)
-	return now, err == nil && now.GID == c.GID && now.Type == c.Type
+	return now, err == nil && now.GID == c.GID && now.Type == c.Type && now.Ifindex == c.Ifindex
 }
 
-func (p *Picker) explain(entries []uverbs.GIDEntry, w Want) error {
-	where := fmt.Sprintf("port %d of %s", p.Port, p.Device.Name())
-	if attr, err := p.Device.Port(p.Port); err == nil && attr.State != uverbs.PortActive {
-		return fmt.Errorf("%w (%s)", uverbs.ErrPortDown, where)
+// noGID says why best found nothing in table.
+func noGID(device string, port int, table []candidate, w Want) error {
+	entries := make([]uverbs.GIDEntry, len(table))
+	for i, c := range table {
+		entries[i] = c.GIDEntry
 	}
-	var ours []string
-	for _, e := range entries {
-		if e.Type != uverbs.GIDTypeRoCEv1 {
-			ours = append(ours, e.GID.String())
-		}
-	}
-	if ours == nil {
+	where := fmt.Sprintf("port %d of %s", port, device)
+	if !slices.ContainsFunc(entries, usable) {
 		return fmt.Errorf("%w: %s has no RoCE v2 entry; give its interface an IP address", uverbs.ErrNoGID, where)
 	}
 	return fmt.Errorf("%w: the peer's GID %v is %s, and %s has only %s; give both an address of one family",
-		uverbs.ErrNoGID, w.Peer, family(w.Peer), where, strings.Join(ours, ", "))
+		uverbs.ErrNoGID, w.Peer, family(w.Peer), where, list(entries))
+}
+
+func list(entries []uverbs.GIDEntry) string {
+	var texts []string
+	for _, e := range entries {
+		if usable(e) {
+			texts = append(texts, fmt.Sprintf("%v (index %d)", e.GID, e.Index))
+		}
+	}
+	return cmp.Or(strings.Join(texts, ", "), "no RoCE v2 entry")
 }
 
 // FamilyError describes two GIDs that cannot talk, and is nil if they can.
@@ -104,18 +141,4 @@ func family(gid uverbs.GID) string {
 		return "IPv4"
 	}
 	return "IPv6"
-}
-
-// owned asks the kernel by binding a socket, which works where netlink is refused.
-func owned(e uverbs.GIDEntry) bool {
-	domain, addr := unix.AF_INET6, unix.Sockaddr(&unix.SockaddrInet6{Addr: e.GID, ZoneId: uint32(e.Ifindex)})
-	if ip := e.GID.Addr(); ip.Is4() {
-		domain, addr = unix.AF_INET, &unix.SockaddrInet4{Addr: ip.As4()}
-	}
-	fd, err := unix.Socket(domain, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
-	if err != nil {
-		return false
-	}
-	defer func() { _ = unix.Close(fd) }()
-	return unix.Bind(fd, addr) == nil
 }

@@ -5,6 +5,7 @@ import (
 	"net/netip"
 	"slices"
 
+	"github.com/purerdma/purerdma/internal/zone"
 	"github.com/purerdma/purerdma/uverbs"
 )
 
@@ -23,7 +24,18 @@ type Want struct {
 	Peer uverbs.GID
 }
 
-func (w Want) isLocal(gid uverbs.GID) bool { return w.Local.IsValid() && w.Local.As16() == gid }
+// isLocal reports whether e has the route's address. VLANs of one interface
+// share a link-local address, so the zone must match too.
+func (w Want) isLocal(e uverbs.GIDEntry) bool {
+	if !w.Local.IsValid() || w.Local.As16() != e.GID {
+		return false
+	}
+	index, err := zone.Index(w.Local.Zone())
+	return err == nil && (index == 0 || e.Ifindex == 0 || index == e.Ifindex)
+}
+
+// usable rules RoCE v1 out: it is not routed, and does not talk to v2.
+func usable(e uverbs.GIDEntry) bool { return e.Type != uverbs.GIDTypeRoCEv1 }
 
 func (w Want) reaches(gid uverbs.GID) bool {
 	return w.Peer == uverbs.GID{} || w.Peer.Addr().Is4() == gid.Addr().Is4()
@@ -41,8 +53,7 @@ func (w Want) model() (netip.Addr, bool) {
 func best(table []candidate, w Want) (chosen candidate, found bool) {
 	var top []int
 	for _, c := range table {
-		// RoCE v1 is not routed, and does not talk to v2.
-		if c.Type == uverbs.GIDTypeRoCEv1 || !w.reaches(c.GID) {
+		if !usable(c.GIDEntry) || !w.reaches(c.GID) {
 			continue
 		}
 		if r := rank(c, w); !found || slices.Compare(r, top) > 0 {
@@ -61,10 +72,11 @@ func rank(c candidate, w Want) []int {
 		prefix = commonPrefix(c.GID, model.As16())
 	}
 	return []int{
-		score(!hasModel || model.Is4() == ip.Is4()),
-		score(ip.IsLinkLocalUnicast() == (hasModel && model.IsLinkLocalUnicast())),
-		score(w.isLocal(c.GID)),
+		score(w.Peer == uverbs.GID{} || ip.IsLinkLocalUnicast() == model.IsLinkLocalUnicast()),
+		score(w.isLocal(c.GIDEntry)),
 		score(c.owned),
+		score(!ip.IsLinkLocalUnicast()),
+		score(!hasModel || model.Is4() == ip.Is4()),
 		score(ip.Is4()),
 		prefix,
 	}

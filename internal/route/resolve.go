@@ -4,11 +4,19 @@ package route
 
 import (
 	"context"
+	"errors"
 	"fmt"
+	"io/fs"
 	"net"
 	"net/netip"
+	"os"
 	"slices"
+	"strconv"
 	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/purerdma/purerdma/internal/zone"
 )
 
 var loopbacks = []netip.Addr{netip.AddrFrom4([4]byte{127, 0, 0, 1}), netip.IPv6Loopback()}
@@ -32,8 +40,19 @@ func Resolve(ctx context.Context, address string) ([]netip.AddrPort, error) {
 	for i, ip := range ips {
 		addrs[i] = netip.AddrPortFrom(ip.Unmap(), uint16(port))
 	}
+	// Multicast DNS gives a name its link-local addresses beside the others.
+	first := addrs[0].Addr()
+	if addrs = slices.DeleteFunc(addrs, lacksZone); len(addrs) == 0 {
+		return nil, fmt.Errorf("the link-local address %v needs its interface, as in [%[1]v%%eth0]:%d: %w",
+			first, port, os.ErrInvalid)
+	}
 	slices.SortStableFunc(addrs, func(a, b netip.AddrPort) int { return a.Addr().BitLen() - b.Addr().BitLen() })
 	return addrs, nil
+}
+
+func lacksZone(addr netip.AddrPort) bool {
+	ip := addr.Addr()
+	return ip.Is6() && ip.IsLinkLocalUnicast() && ip.Zone() == ""
 }
 
 func resolveHost(ctx context.Context, host string) ([]netip.Addr, error) {
@@ -47,7 +66,14 @@ func resolveHost(ctx context.Context, host string) ([]netip.Addr, error) {
 	if strings.EqualFold(strings.TrimSuffix(host, "."), "localhost") {
 		return loopbacks, nil
 	}
-	return net.DefaultResolver.LookupNetIP(ctx, "ip", host)
+	ips, err := net.DefaultResolver.LookupNetIP(ctx, "ip", host)
+	if err != nil && ctx.Err() == nil {
+		// Without the file, package net asks this host and blames it for not answering.
+		if _, statErr := os.Stat("/etc/resolv.conf"); errors.Is(statErr, fs.ErrNotExist) {
+			err = fmt.Errorf("%w; there is no /etc/resolv.conf, so provide that or /etc/hosts, or use an IP address", err)
+		}
+	}
+	return ips, err
 }
 
 // ResolveDial is Resolve for a dialer, to whom an empty or unspecified host
@@ -60,8 +86,6 @@ func ResolveDial(ctx context.Context, address string) ([]netip.AddrPort, error) 
 			addrs[i] = netip.AddrPortFrom(loopbacks[1], a.Port())
 		case !ip.IsValid() || ip.IsUnspecified():
 			addrs[i] = netip.AddrPortFrom(loopbacks[0], a.Port())
-		case ip.Is6() && ip.IsLinkLocalUnicast() && ip.Zone() == "":
-			return nil, fmt.Errorf("the link-local address %v needs its interface, as in [%v%%eth0]:%d", ip, ip, a.Port())
 		}
 	}
 	return addrs, err
@@ -70,10 +94,36 @@ func ResolveDial(ctx context.Context, address string) ([]netip.AddrPort, error) 
 // Source returns the local address that the route to addr leaves from.
 // Connecting a UDP socket sends nothing, and works where netlink is refused.
 func Source(addr netip.AddrPort) (netip.Addr, error) {
-	conn, err := net.DialUDP("udp", nil, net.UDPAddrFromAddrPort(netip.AddrPortFrom(addr.Addr(), max(addr.Port(), 1))))
+	ip := addr.Addr()
+	index, err := zone.Index(ip.Zone())
 	if err != nil {
-		return netip.Addr{}, fmt.Errorf("find the route to %v: %w", addr.Addr(), err)
+		return netip.Addr{}, err
+	}
+	if index != 0 {
+		ip = ip.WithZone(strconv.Itoa(index))
+	}
+	conn, err := net.DialUDP("udp", nil, net.UDPAddrFromAddrPort(netip.AddrPortFrom(ip, max(addr.Port(), 1))))
+	if err != nil {
+		if call, ok := errors.AsType[*os.SyscallError](err); ok {
+			err = call // the rest speaks of UDP, which the user has not asked for
+		}
+		return netip.Addr{}, fmt.Errorf("find the route to %v: %w", addr.Addr(), ExplainSocket(addr, err))
 	}
 	defer conn.Close()
 	return conn.LocalAddr().(*net.UDPAddr).AddrPort().Addr().Unmap(), nil
+}
+
+// ExplainSocket adds the cause to a failure to bind or connect to addr, where
+// the errno leaves it open. Any other error, and nil, passes through.
+func ExplainSocket(addr netip.AddrPort, err error) error {
+	call, ok := errors.AsType[*os.SyscallError](err)
+	switch {
+	case !ok:
+		return err
+	case addr.Addr() == loopbacks[0] && (call.Err == unix.ENETUNREACH || call.Syscall == "bind" && call.Err == unix.EADDRNOTAVAIL):
+		return fmt.Errorf("%w; this network namespace's loopback interface is down: run `ip link set lo up` in it", err)
+	case call.Syscall == "bind" && call.Err == unix.EADDRNOTAVAIL:
+		return fmt.Errorf("%w; no interface of this network namespace has the address %v", err, addr.Addr())
+	}
+	return err
 }

@@ -1,0 +1,62 @@
+package route
+
+import (
+	"net"
+	"slices"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/purerdma/purerdma/uverbs"
+)
+
+// candidates returns the entries that a device of this driver can send from, for
+// a process in this network namespace.
+func candidates(driver string, entries []uverbs.GIDEntry) []candidate {
+	table := make([]candidate, len(entries))
+	for i, e := range entries {
+		table[i] = candidate{e, owned(e)}
+	}
+	// Index 0 is made from the MAC address of the device's own interface.
+	if driver == "rxe" && len(table) > 0 && table[0].Index == 0 && !table[0].owned && !hasInterfaceOf(table[0].GIDEntry) {
+		return borrowed(table)
+	}
+	return table
+}
+
+// borrowed adapts the table of a soft-RoCE device that lives in another
+// namespace. It routes by that one's tables, so it cannot send from an address
+// of ours, such as a macvlan's, and those of its own interface serve instead.
+func borrowed(table []candidate) []candidate {
+	base := table[0].Ifindex
+	table = slices.DeleteFunc(table, func(c candidate) bool { return c.owned })
+	for i := range table {
+		table[i].owned = table[i].Ifindex == base
+	}
+	return table
+}
+
+// owned asks the kernel by connecting a UDP socket from the address to itself,
+// which sends nothing and works where netlink is refused. Binding alone succeeds
+// for any IPv4 address under ip_nonlocal_bind, and in a namespace that has none.
+func owned(e uverbs.GIDEntry) bool {
+	domain, addr := unix.AF_INET6, unix.Sockaddr(&unix.SockaddrInet6{Addr: e.GID, ZoneId: uint32(e.Ifindex)})
+	if ip := e.GID.Addr(); ip.Is4() {
+		domain, addr = unix.AF_INET, &unix.SockaddrInet4{Addr: ip.As4()}
+	}
+	fd, err := unix.Socket(domain, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return false
+	}
+	defer func() { _ = unix.Close(fd) }()
+	return unix.Bind(fd, addr) == nil && unix.Connect(fd, addr) == nil
+}
+
+// hasInterfaceOf reports whether this namespace has the interface whose MAC
+// address a default GID is made from. Where it cannot tell, it says yes.
+func hasInterfaceOf(e uverbs.GIDEntry) bool {
+	links, err := net.Interfaces()
+	mac := net.HardwareAddr{e.GID[8] ^ 2, e.GID[9], e.GID[10], e.GID[13], e.GID[14], e.GID[15]}
+	return err != nil || slices.ContainsFunc(links, func(l net.Interface) bool {
+		return l.Index == e.Ifindex && slices.Equal(l.HardwareAddr, mac)
+	})
+}
