@@ -50,44 +50,82 @@ func Find(name string, number uint64) string {
 }
 
 // Open opens a node close-on-exec. Unless number is zero, a node with another
-// device number counts as missing.
+// device number counts as missing, as does anything that is no character device.
 func Open(path string, number uint64) (int, error) {
-	if n, ok := numberOf(path); ok && number != 0 && n != number {
-		return -1, missing(path+" is another device's node", path, number)
+	var st unix.Stat_t
+	switch err := unix.Stat(path, &st); {
+	case err == unix.ENOENT, err == unix.ENOTDIR:
+		return -1, missing(path, "", number)
+	case err == unix.EACCES:
+		dir := filepath.Dir(path)
+		_ = unix.Stat(dir, &st) // if the fault lies higher up, this shows as mode 0000
+		return -1, fmt.Errorf("%s: %w: uid %d may not search %s; run `chmod 755 %s`",
+			path, err, os.Geteuid(), describe(dir, &st), dir)
+	case err != nil:
+		return -1, &fs.PathError{Op: "stat", Path: path, Err: err}
+	case st.Mode&unix.S_IFMT != unix.S_IFCHR:
+		return -1, missing(path, "is not a character device", number)
+	case number != 0 && st.Rdev != number:
+		return -1, missing(path, "is the node of "+numbers(st.Rdev)+", not of "+numbers(number), number)
 	}
 	fd, err := unix.Open(path, unix.O_RDWR|unix.O_CLOEXEC, 0)
 	switch err {
 	case nil:
-		if _, ok := numberOf(path); ok {
-			return fd, nil
-		}
-		_ = unix.Close(fd)
-		return -1, missing(path+" is not a character device", path, number)
+		return fd, nil
 	case unix.ENOENT:
-		return -1, missing(path, path, number)
+		return -1, missing(path, "", number)
+	case unix.ENXIO:
+		return -1, missing(path, "is the node of "+numbers(st.Rdev)+", a device that is gone", 0)
 	case unix.EACCES, unix.EPERM:
-		return -1, notPermitted(path, err)
+		return -1, fmt.Errorf("%s as uid %d: %w; %s", describe(path, &st), os.Geteuid(), err, permit(path, &st, err))
 	}
 	return -1, &fs.PathError{Op: "open", Path: path, Err: err}
 }
 
-func missing(what, path string, number uint64) error {
-	remedy := fmt.Sprintf("pass it into the container with `--device %s`", path)
-	if number != 0 {
-		remedy += fmt.Sprintf(", or make it with `mknod %s c %d %d`", path, unix.Major(number), unix.Minor(number))
-	}
-	return fmt.Errorf("%s: %w; %s", what, unix.ENOENT, remedy)
+func numbers(number uint64) string {
+	return fmt.Sprintf("%d:%d", unix.Major(number), unix.Minor(number))
 }
 
-func notPermitted(path string, err error) error {
-	var st unix.Stat_t
-	if unix.Stat(path, &st) != nil {
-		return fmt.Errorf("%s: %w; let uid %d search %s", path, err, os.Geteuid(), Dir)
+func describe(path string, st *unix.Stat_t) string {
+	return fmt.Sprintf("%s (mode %04o, owner %d:%d)", path, st.Mode&0o7777, st.Uid, st.Gid)
+}
+
+// missingError is ENOENT without its text, which is untrue of an impostor.
+type missingError string
+
+func (e missingError) Error() string { return string(e) }
+func (missingError) Unwrap() error   { return unix.ENOENT }
+
+// missing describes a node that is absent, or else what is at its path.
+func missing(path, impostor string, number uint64) error {
+	text := path + " does not exist; "
+	if impostor != "" {
+		text = path + " " + impostor + "; remove it, then "
 	}
-	remedy := fmt.Sprintf("run `chmod 666 %s` on the host, or join the node's group", path)
-	if err == unix.EPERM {
-		remedy = fmt.Sprintf("the device cgroup forbids it: pass it with `--device %s`, not as a volume", path)
+	text += fmt.Sprintf("pass the node into the container with `--device %s`", path)
+	if number != 0 {
+		var mkdir string
+		if _, err := os.Stat(filepath.Dir(path)); err != nil {
+			mkdir = "mkdir -p " + filepath.Dir(path) + " && "
+		}
+		text += fmt.Sprintf(", or make it with `%smknod -m 666 %s c %d %d`", mkdir, path, unix.Major(number), unix.Minor(number))
 	}
-	return fmt.Errorf("%s (mode %04o, owner %d:%d) as uid %d: %w; %s",
-		path, st.Mode&0o7777, st.Uid, st.Gid, os.Geteuid(), err, remedy)
+	return missingError(text)
+}
+
+// permit returns the remedy for a refused open. Four things refuse one, and
+// three of them with the same errno.
+func permit(path string, st *unix.Stat_t, err error) string {
+	var mount unix.Statfs_t
+	switch {
+	case err == unix.EPERM:
+		return fmt.Sprintf("the device cgroup forbids it: pass it with `--device %s`, not as a volume", path)
+	case unix.Statfs(path, &mount) == nil && mount.Flags&unix.ST_NODEV != 0:
+		return fmt.Sprintf("its file system is mounted nodev: remount that with dev, or pass the node with `--device %s`", path)
+	case st.Mode&0o666 == 0o666:
+		return "the mode allows it, so look for a denial by SELinux, AppArmor or Landlock"
+	case st.Mode&0o060 == 0o060:
+		return fmt.Sprintf("run `chmod 666 %s` on the host, or join group %d, in a container with `--group-add %[2]d`", path, st.Gid)
+	}
+	return fmt.Sprintf("run `chmod 666 %s` on the host", path)
 }
