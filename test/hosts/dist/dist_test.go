@@ -1,0 +1,126 @@
+// Package dist_test checks the two ways in which the command reaches its users.
+package dist_test
+
+import (
+	"bytes"
+	"debug/elf"
+	"io/fs"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+)
+
+const (
+	module  = "github.com/purerdma/purerdma"
+	version = "v0.1.0"
+)
+
+func check(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+func run(t *testing.T, dir string, env []string, args ...string) string {
+	t.Helper()
+	var stderr bytes.Buffer
+	cmd := exec.CommandContext(t.Context(), args[0], args[1:]...)
+	cmd.Dir, cmd.Stderr = dir, &stderr
+	cmd.Env = slices.Concat(os.Environ(), []string{"GOWORK=off", "GOFLAGS=", "MAKEFLAGS="}, env)
+	out, err := cmd.Output()
+	if err != nil {
+		t.Fatalf("%v: %v\n%s%s", args, err, out, &stderr)
+	}
+	return strings.TrimSpace(string(out))
+}
+
+// copyCheckout copies the sources as they are now, committed or not.
+func copyCheckout(t *testing.T) string {
+	t.Helper()
+	checkout, dir := os.DirFS("../../.."), t.TempDir()
+	check(t, fs.WalkDir(checkout, ".", func(path string, entry fs.DirEntry, err error) error {
+		switch {
+		case err != nil:
+			return err
+		case entry.IsDir() && (path == ".git" || path == "bin" || path == "dist"):
+			return fs.SkipDir
+		case entry.IsDir():
+			return os.MkdirAll(filepath.Join(dir, path), 0o755)
+		case path == ".git" || !entry.Type().IsRegular():
+			return nil
+		}
+		data, err := fs.ReadFile(checkout, path)
+		if err != nil {
+			return err
+		}
+		return os.WriteFile(filepath.Join(dir, path), data, 0o644)
+	}))
+	return dir
+}
+
+func expectStatic(t *testing.T, path string, machine elf.Machine) {
+	t.Helper()
+	file, err := elf.Open(path)
+	check(t, err)
+	defer file.Close()
+	if file.Machine != machine {
+		t.Errorf("%s is for %v", path, file.Machine)
+	}
+	for _, prog := range file.Progs {
+		if prog.Type == elf.PT_INTERP || prog.Type == elf.PT_DYNAMIC {
+			t.Errorf("%s is not static: it has %v", path, prog.Type)
+		}
+	}
+}
+
+func TestDistIsStaticAndReproducible(t *testing.T) {
+	// The second builder has another directory, and habits that must not show.
+	habits := []string{"TZ=Asia/Tokyo", "CGO_ENABLED=1", "GOAMD64=v3", "GOARM64=v9.0"}
+	if os.Getenv("PURERDMA_SOAK") != "" {
+		habits = append(habits, "GOCACHE="+t.TempDir())
+	}
+	var sums []string
+	for _, env := range [][]string{nil, habits} {
+		dir := copyCheckout(t)
+		run(t, dir, env, "make", "dist", "VERSION="+version)
+		dir = filepath.Join(dir, "dist")
+		const verified = "scm-pingpong-linux-amd64: OK\nscm-pingpong-linux-arm64: OK"
+		if got := run(t, dir, []string{"LC_ALL=C"}, "sha256sum", "--check", "SHA256SUMS"); got != verified {
+			t.Errorf("the checksums cover:\n%s", got)
+		}
+		expectStatic(t, filepath.Join(dir, "scm-pingpong-linux-amd64"), elf.EM_X86_64)
+		expectStatic(t, filepath.Join(dir, "scm-pingpong-linux-arm64"), elf.EM_AARCH64)
+		sums = append(sums, run(t, dir, nil, "cat", "SHA256SUMS"))
+	}
+	if sums[0] != sums[1] {
+		t.Errorf("two builds differ:\n%s\n\n%s", sums[0], sums[1])
+	}
+}
+
+func TestGoInstallFromAGitURL(t *testing.T) {
+	repository, home := copyCheckout(t), t.TempDir()
+	// git may use local files only, and takes the module's URL for the repository.
+	git := []string{
+		"GIT_CONFIG_GLOBAL=/dev/null", "GIT_CONFIG_NOSYSTEM=1", "GIT_ALLOW_PROTOCOL=file", "GIT_CONFIG_COUNT=1",
+		"GIT_CONFIG_KEY_0=url.file://" + repository + ".insteadOf", "GIT_CONFIG_VALUE_0=https://" + module,
+	}
+	run(t, repository, git, "sh", "-ec", "git init -q; git add .; "+
+		"git -c user.name=test -c user.email=test@example.invalid commit -qm release; git tag "+version)
+
+	// The dependencies come from this machine's module cache, into a new one.
+	run(t, ".", nil, "go", "mod", "download")
+	run(t, home, append(git,
+		"GOPROXY=file://"+run(t, ".", nil, "go", "env", "GOMODCACHE")+"/cache/download", "GONOPROXY="+module,
+		"GOSUMDB=off", "GOTOOLCHAIN=local", "GOMODCACHE="+filepath.Join(home, "modules"), "GOBIN="+home, "CGO_ENABLED=0",
+	), "go", "install", "-modcacherw", "-trimpath", module+"/cmd/scm-pingpong@latest")
+
+	check(t, os.RemoveAll(repository))
+	check(t, os.RemoveAll(filepath.Join(home, "modules")))
+	if got := run(t, home, nil, "./scm-pingpong", "--version"); !strings.Contains(got, version) {
+		t.Errorf("--version says %q, want %s", got, version)
+	}
+}
