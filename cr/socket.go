@@ -12,6 +12,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/purerdma/purerdma/internal/zone"
 )
 
 // Calls that return an address go through package syscall, because package
@@ -36,12 +38,12 @@ func openSocket(addr netip.AddrPort) (int, syscall.Sockaddr, error) {
 	if ip.Is4() {
 		return fd, &syscall.SockaddrInet4{Addr: ip.As4(), Port: port}, nil
 	}
-	zone, err := zoneIndex(fd, ip.Zone())
+	index, err := zone.IndexBy(fd, ip.Zone())
 	if err != nil {
 		_ = unix.Close(fd)
-		return noSocket, nil, fmt.Errorf("zone %q: %w", ip.Zone(), err)
+		return noSocket, nil, err
 	}
-	return fd, &syscall.SockaddrInet6{Addr: ip.As16(), Port: port, ZoneId: zone}, nil
+	return fd, &syscall.SockaddrInet6{Addr: ip.As16(), Port: port, ZoneId: uint32(index)}, nil
 }
 
 // dialSocket starts a connection, and returns the local address that the
@@ -188,25 +190,6 @@ func addrPortOf(fd int, sa syscall.Sockaddr) netip.AddrPort {
 
 func unmapped(addr netip.AddrPort) netip.AddrPort {
 	return netip.AddrPortFrom(addr.Addr().Unmap(), addr.Port())
-}
-
-// zoneIndex resolves an interface's name or number. Asking through the socket
-// itself needs no second descriptor and no dump of every interface.
-func zoneIndex(fd int, zone string) (uint32, error) {
-	if zone == "" {
-		return 0, nil
-	}
-	ifr, err := unix.NewIfreq(zone)
-	if err != nil {
-		return 0, err
-	}
-	if err := unix.IoctlIfreq(fd, unix.SIOCGIFINDEX, ifr); err != nil {
-		if index, notNumber := strconv.ParseUint(zone, 10, 32); notNumber == nil {
-			return uint32(index), nil
-		}
-		return 0, err
-	}
-	return ifr.Uint32(), nil
 }
 
 func zoneName(fd int, index uint32) string {

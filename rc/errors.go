@@ -59,6 +59,10 @@ func (e *Endpoint) explain(c *uverbs.Completion) error {
 		}
 	case uverbs.StatusFlushed, uverbs.StatusLocalOperation, uverbs.StatusLocalProtection:
 		cause = errors.New("it could not be sent: its Region was closed, the route is gone, or a request of the peer's was refused here")
+		if slot.op == uverbs.OpWrite && slot.length == 0 { // the probe, which has no Region
+			cause = fmt.Errorf("the device has no route to GID %v, as when a software device was added "+
+				"in a container's network namespace and not in the host's", e.peer.Path.GID)
+		}
 	default:
 		cause = errors.New("it failed")
 	}

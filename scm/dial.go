@@ -7,6 +7,8 @@ import (
 	"net"
 	"net/netip"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/purerdma/purerdma/cr"
 	"github.com/purerdma/purerdma/internal/adapter"
 	"github.com/purerdma/purerdma/internal/route"
@@ -125,6 +127,12 @@ func (a *Adapter) request(ctx context.Context, address string, ours cr.Message) 
 			return ours, err
 		})
 	})
+	if errors.Is(err, unix.ENETUNREACH) {
+		// A link that goes down takes its routes along.
+		if portErr := a.base.GIDs.CheckPort(); portErr != nil {
+			err = fmt.Errorf("%w: %w", err, portErr)
+		}
+	}
 	if err != nil {
 		return nil, source, explainRequest(err, source)
 	}

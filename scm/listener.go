@@ -28,7 +28,7 @@ func (a *Adapter) Listen(address string) (*Listener, error) {
 		}
 		inner, err := a.base.Poller.Listen(addrs[0])
 		if err != nil {
-			return nil, err
+			return nil, route.ExplainSocket(addrs[0], err)
 		}
 		l := &Listener{a, inner, a.base.NewChild()}
 		l.child.Own(l)

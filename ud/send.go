@@ -120,7 +120,8 @@ func (e *Endpoint) explainSend(to Addr, status uverbs.Status) error {
 	if port, err := e.Device().Port(e.host.Port); err == nil && port.State != uverbs.PortActive {
 		return fmt.Errorf("to %v: %w (%w)", to, e.portDown(), status)
 	}
-	return fmt.Errorf("to %v: the device could not send it, as when there is no route (%w)", to, status)
+	return fmt.Errorf("to %v: the device could not send it, as when there is no route, or a software device "+
+		"was added in a container's network namespace and not in the host's (%w)", to, status)
 }
 
 func (e *Endpoint) sendOnce(ctx context.Context, p []byte, to Addr, op uverbs.Op, imm uint32) error {

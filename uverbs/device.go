@@ -93,7 +93,8 @@ func (d *Device) start(fd int) error {
 	d.ioctlErr = abi.ProbeIoctl(fd, d.driver)
 	switch {
 	case d.ioctlErr != nil && d.route == RouteIoctl:
-		return d.ioctlErr
+		return fmt.Errorf("%w; the kernel lacks it or a seccomp filter refuses it: allow it, or leave the "+
+			"route to be chosen", d.ioctlErr)
 	case d.ioctlErr != nil:
 		d.route = RouteWrite
 	case d.route == RouteAuto:

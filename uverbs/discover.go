@@ -70,10 +70,14 @@ func discover() ([]candidate, error) {
 	case len(found) > 0:
 		slices.SortFunc(found, func(a, b candidate) int { return strings.Compare(a.name, b.name) })
 		return found, nil
-	case sysfsErr == nil:
+	case sysfsErr == nil && len(fromNodes()) > 0:
+		return nil, fmt.Errorf("uverbs: %w in this network namespace, though %s has nodes: either they are stale, "+
+			"or the host keeps its devices to other namespaces; there run `rdma system set netns shared`, or "+
+			"`rdma dev set <device> netns <namespace>`", ErrNoDevice, devnode.Dir)
+	case sysfsErr == nil && !sysfsLacksVerbs():
 		return nil, fmt.Errorf("uverbs: %w: the kernel has none; for soft-RoCE run "+
 			"`rdma link add rxe0 type rxe netdev <interface>` on the host", ErrNoDevice)
-	case errors.Is(netlinkErr, unix.EPROTONOSUPPORT):
+	case sysfsErr == nil, errors.Is(netlinkErr, unix.EPROTONOSUPPORT):
 		return nil, fmt.Errorf("uverbs: %w; run `modprobe ib_uverbs` on the host, and for soft-RoCE "+
 			"`modprobe rdma_rxe`", ErrNotLoaded)
 	}
@@ -85,7 +89,9 @@ func discover() ([]candidate, error) {
 // fromNodes is the last resort, for a sandbox with nothing but the nodes.
 func fromNodes() (found []candidate) {
 	for name, number := range devnode.List() {
-		if strings.HasPrefix(name, "uverbs") {
+		// The first 32 devices have fixed numbers, which give a renamed node away.
+		const major, firstMinor, fixed = 231, 192, 32
+		if strings.HasPrefix(name, "uverbs") || unix.Major(number) == major && unix.Minor(number)-firstMinor < fixed {
 			found = append(found, candidate{name: name, node: name, number: number})
 		}
 	}
@@ -143,6 +149,10 @@ func choose(name string) (*candidate, error) {
 			return &found[i], nil
 		}
 		names = append(names, found[i].name)
+	}
+	if name != "" && found[0].name == found[0].node {
+		return nil, fmt.Errorf("uverbs: %w named %q; without RDMA netlink or /sys a device goes by its node's name: %s",
+			ErrNoDevice, name, strings.Join(names, ", "))
 	}
 	if name != "" {
 		return nil, fmt.Errorf("uverbs: %w named %q; there is: %s", ErrNoDevice, name, strings.Join(names, ", "))

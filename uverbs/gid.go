@@ -119,7 +119,7 @@ func (d *Device) queryGIDs(port int, action string, byIoctl func() error, bySysf
 			return err
 		}
 		if err = bySysfs(attr); err != nil && !errors.Is(err, ErrNoGID) {
-			return fmt.Errorf("GIDs come from the ioctl, which failed (%v), or from sysfs: %w; "+
+			return fmt.Errorf("GIDs come from the ioctl, which failed (%w), or from sysfs: %w; "+
 				"allow the ioctl or mount /sys", ioctlErr, err)
 		}
 		return err

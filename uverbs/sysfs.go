@@ -25,6 +25,14 @@ func readSysfs(path ...string) (string, error) {
 	return strings.TrimSpace(string(b)), err
 }
 
+// sysfsLacksVerbs reports whether ib_core is loaded and ib_uverbs is not. That
+// is how a host without either looks, once RDMA netlink has made it load the first.
+func sysfsLacksVerbs() bool {
+	_, coreErr := os.Stat(sysfsDevices)
+	_, verbsErr := os.Stat(sysfsNodes)
+	return coreErr == nil && errors.Is(verbsErr, os.ErrNotExist)
+}
+
 func fromSysfs() ([]candidate, error) {
 	devices, err := os.ReadDir(sysfsDevices)
 	if err != nil {

@@ -27,7 +27,7 @@ func TryEach[T any](ctx context.Context, address string, try func(netip.AddrPort
 			return made, err
 		}
 		if first == nil {
-			first = err
+			first = route.ExplainSocket(addr, err)
 		}
 	}
 	return none, first
