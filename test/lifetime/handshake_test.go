@@ -1,0 +1,148 @@
+package lifetime
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"runtime"
+	"testing"
+	"time"
+
+	"github.com/purerdma/purerdma/internal/cmtest"
+	"github.com/purerdma/purerdma/test/rxe"
+)
+
+// wantIdle waits until an adapter holds what it did before some handshakes.
+func wantIdle(t *testing.T, a cmtest.Adapter, before cmtest.Stats) {
+	t.Helper()
+	cmtest.Eventually(t, "the adapter is as it was", func() bool {
+		now := a.Stats()
+		return len(now.Handshakes.Records) == 0 && fmt.Sprint(now.Objects) == fmt.Sprint(before.Objects)
+	})
+}
+
+// The steps of a handshake differ between managers, so this cuts it at times
+// spread over its length. Package scm also stops it at each message.
+func TestEitherSideCanCancelAtAnyMoment(t *testing.T) {
+	cmtest.Each(t, func(t *testing.T, m cmtest.Manager) {
+		for _, transport := range handshakes {
+			for _, who := range []string{"dialer", "listener"} {
+				t.Run(fmt.Sprint(transport, "/", who), func(t *testing.T) {
+					h := newHost(t, m)
+					side := cmtest.NewSide(t, h)
+					idle := h.Stats()
+					rxe.CheckLeaks(t)
+					start := time.Now()
+					if !cutHandshake(t, h, side, transport, who, cmtest.Patience) {
+						t.Fatal("a handshake that nobody cancelled failed")
+					}
+					length, cuts, completed := time.Since(start), cmtest.Scale(8, 100), 0
+					for i := range cuts {
+						if cutHandshake(t, h, side, transport, who, length*time.Duration(i)/time.Duration(cuts)) {
+							completed++
+						}
+					}
+					wantIdle(t, h, idle)
+					if completed == cuts {
+						t.Error("no handshake was cut short")
+					}
+					t.Logf("%d cancellations, %d of them too late", cuts, completed)
+				})
+			}
+		}
+	})
+}
+
+// cutHandshake cancels one side after a while, and reports whether both had finished.
+func cutHandshake(t *testing.T, h *cmtest.Host, side cmtest.Side, transport cmtest.Transport, who string, after time.Duration) bool {
+	t.Helper()
+	// A listener of its own keeps an abandoned request from the next round.
+	l, err := h.Listen(cmtest.AnyPort(h.Link.Addr))
+	check(t, err)
+	defer l.Close()
+	whole := cmtest.Context(t)
+	waiting, stopWaiting := context.WithCancel(whole)
+	defer stopWaiting()
+	cut, cancel := context.WithCancel(whole)
+	defer cancel()
+	dialCtx, answerCtx := cut, whole
+	if who == "listener" {
+		dialCtx, answerCtx = whole, cut
+	}
+	if after == 0 {
+		cancel()
+	}
+	answered := cmtest.Go(func() (cmtest.Line, error) {
+		req, err := l.Next(waiting)
+		if err != nil {
+			return cmtest.Line{}, err
+		}
+		return side.Answer(answerCtx, req)
+	})
+	dialed := cmtest.Go(func() (cmtest.Line, error) {
+		defer stopWaiting()
+		return side.Call(dialCtx, transport, l.Addr().String(), nil)
+	})
+	// A timer can be later than a whole handshake.
+	for start := time.Now(); time.Since(start) < after && waiting.Err() == nil; {
+		runtime.Gosched()
+	}
+	if waiting.Err() == nil {
+		cancel()
+	}
+
+	completed := true
+	for name, wait := range map[string]func() (cmtest.Line, error){"dialer": dialed, "listener": answered} {
+		line, err := wait()
+		switch {
+		case err == nil:
+			defer line.Close()
+		case whole.Err() != nil:
+			t.Fatalf("the %s hung: %v", name, err)
+		case name == who && !errors.Is(err, context.Canceled):
+			t.Errorf("the %s that was cancelled got: %v", name, err)
+		}
+		completed = completed && err == nil
+	}
+	return completed
+}
+
+func TestEitherSideCanBeKilled(t *testing.T) {
+	cmtest.Each(t, func(t *testing.T, m cmtest.Manager) {
+		ctx, h := cmtest.Context(t), newHost(t, m)
+		side := cmtest.NewSide(t, h)
+		idle := h.Stats()
+		agent := m.StartAgent(t)
+
+		// One death ends all of these.
+		var established []cmtest.Line
+		for _, transport := range []cmtest.Transport{cmtest.RC, cmtest.Stream} {
+			line, err := side.Call(ctx, transport, agent.Address(transport), nil)
+			check(t, err)
+			check(t, line.Ping())
+			established = append(established, line)
+		}
+		held := cmtest.Go(func() (cmtest.Line, error) {
+			return side.Call(ctx, cmtest.RC, agent.Address(cmtest.RC), []byte(cmtest.Hold))
+		})
+		wantEqual(t, "the agent's word", agent.ReadLine(), cmtest.Hold)
+		agent.Call(t, cmtest.RC, h.Address)
+		req, err := h.Listener.Next(ctx)
+		check(t, err)
+
+		agent.Kill()
+		if _, err := held(); err == nil || ctx.Err() != nil {
+			t.Errorf("the dial to a dead listener: %v", err)
+		}
+		if _, err := side.Answer(ctx, req); err == nil || ctx.Err() != nil {
+			t.Errorf("the answer to a dead dialer: %v", err)
+		}
+		for _, line := range established {
+			if _, err := line.Read(make([]byte, 1)); err == nil {
+				t.Errorf("a read from a dead peer: %v", err)
+			}
+			check(t, line.Close())
+		}
+		wantIdle(t, h, idle)
+	})
+}

@@ -1,0 +1,98 @@
+// Package lifetime tests, for every connection manager, that nothing leaks and
+// nothing hangs. PURERDMA_SOAK=1 runs the long forms.
+package lifetime
+
+import (
+	"errors"
+	"net"
+	"os"
+	"sync"
+	"testing"
+
+	"github.com/purerdma/purerdma/internal/cmtest"
+	"github.com/purerdma/purerdma/test/rxe"
+	"github.com/purerdma/purerdma/uverbs"
+)
+
+func TestMain(m *testing.M) { rxe.Main(m) }
+
+var check = cmtest.Check
+
+// patient keeps a slow machine from timing a handshake out.
+var patient = cmtest.Options{HandshakeTimeout: cmtest.Patience}
+
+var handshakes = []cmtest.Transport{cmtest.RC, cmtest.UD}
+
+func newHost(t *testing.T, m cmtest.Manager) *cmtest.Host {
+	t.Helper()
+	link := rxe.Require(t)
+	return m.NewHostOn(t, link, link.Addr, patient)
+}
+
+// echoHost accepts and echoes on every transport until the test ends.
+type echoHost struct {
+	*cmtest.Host
+	streams string
+}
+
+func newEchoHost(t *testing.T, m cmtest.Manager) echoHost {
+	t.Helper()
+	h := newHost(t, m)
+	side := cmtest.NewSide(t, h)
+	streams, err := h.ListenStream(cmtest.AnyPort(h.Link.Addr), nil)
+	check(t, err)
+	go side.Serve(h.Listener, func() {})
+	go cmtest.EchoDatagrams(side.Datagrams)
+	go cmtest.EchoStreams(streams)
+	return echoHost{h, streams.Addr().String()}
+}
+
+func wantClosed(t *testing.T, call string, err error) {
+	t.Helper()
+	if !errors.Is(err, net.ErrClosed) {
+		t.Errorf("%s: %v; want net.ErrClosed", call, err)
+	}
+}
+
+func wantEqual[T comparable](t *testing.T, what string, got, want T) {
+	t.Helper()
+	if got != want {
+		t.Errorf("%s: %+v; want %+v", what, got, want)
+	}
+}
+
+// wantEmpty checks the counts of an adapter that has been closed.
+func wantEmpty(t *testing.T, a cmtest.Adapter) {
+	t.Helper()
+	s := a.Stats()
+	held := [...]int{s.Objects.PDs, s.Objects.MRs, s.Objects.CQs, s.Objects.QPs, s.Objects.AHs, int(s.Objects.PinnedBytes)}
+	if len(s.Handshakes.Records) > 0 || held != [len(held)]int{} {
+		t.Errorf("a closed adapter counts %+v", s)
+	}
+}
+
+func objects(a cmtest.Adapter) uverbs.Stats { return a.Stats().Objects }
+
+func descriptors(t *testing.T) int {
+	t.Helper()
+	entries, err := os.ReadDir("/proc/self/fd")
+	check(t, err)
+	return len(entries)
+}
+
+// inParallel calls f for 0 to n-1 from several goroutines, each of which stops
+// at its first error.
+func inParallel(t *testing.T, goroutines, n int, f func(i int) error) {
+	t.Helper()
+	errs := make([]error, goroutines)
+	var all sync.WaitGroup
+	for g := range goroutines {
+		all.Go(func() {
+			for i := g; i < n && errs[g] == nil; i += goroutines {
+				errs[g] = f(i)
+			}
+		})
+	}
+	all.Wait()
+	check(t, errors.Join(errs...))
+}
