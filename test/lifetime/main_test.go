@@ -38,6 +38,8 @@ type echoHost struct {
 func newEchoHost(t *testing.T, m cmtest.Manager) echoHost {
 	t.Helper()
 	h := newHost(t, m)
+	// Its Close rightly tells of echoes to peers that the test has broken off.
+	t.Cleanup(func() { _ = h.Close() })
 	side := cmtest.NewSide(t, h)
 	streams, err := h.ListenStream(cmtest.AnyPort(h.Link.Addr), nil)
 	check(t, err)
