@@ -99,7 +99,8 @@ func (q *sendQueue) enterOp(r *uverbs.SendRequest, op *Op) {
 		}
 	}
 	local := op.local
-	if local.length <= inlineSize && !op.incoming() {
+	// Inline data is copied now, but a fenced operation may be waiting for its data.
+	if local.length <= inlineSize && !op.incoming() && op.flags&uverbs.SendFenced == 0 {
 		r.Inline, local = local.Bytes(), Buffer{}
 	}
 	q.enter(r, local)

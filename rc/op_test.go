@@ -51,6 +51,18 @@ func TestABatchKeepsTheOrderingRules(t *testing.T) {
 	})
 }
 
+func TestAFencedOperationCarriesWhatAnEarlierReadBrought(t *testing.T) {
+	ctx, h := oneHost(t)
+	a, b := h.Pair(t, nil, nil)
+	for _, size := range []int{3000, 257, 256, 8} { // on both sides of the inline limit
+		theirs, buf := append(noise(size, size), make([]byte, size)...), register(t, a, make([]byte, size))
+		remote := share(t, b, theirs, anyAccess)
+		check(t, postAndWait(ctx, a, rc.ReadOp(buf, remote, 0), rc.WriteOp(buf, remote, size).Fenced(), rc.SendOp(buf).Fenced()))
+		wantBytes(t, theirs[size:], noise(size, size))
+		wantMessage(t, ctx, b, noise(size, size))
+	}
+}
+
 func TestABatchMayBeLongerThanTheQueue(t *testing.T) {
 	const count, size = 50, 300
 	ctx, h := oneHost(t)
