@@ -2,9 +2,9 @@ package main
 
 import (
 	"context"
-	"errors"
 	"net"
 
+	"github.com/purerdma/purerdma/cma"
 	"github.com/purerdma/purerdma/rc"
 	"github.com/purerdma/purerdma/scm"
 	"github.com/purerdma/purerdma/ud"
@@ -57,7 +57,7 @@ type request interface {
 // open opens the device that the options name or, for a client, imply.
 func open(ctx context.Context, o *options) (*adapter, error) {
 	if o.manager == managerCMA {
-		return nil, errors.ErrUnsupported
+		return openWith(ctx, o, cma.Open, cma.OpenFor, &cma.Config{Port: o.devicePort, GIDIndex: o.gidIndex})
 	}
 	return openWith(ctx, o, scm.Open, scm.OpenFor, &scm.Config{Port: o.devicePort, GIDIndex: o.gidIndex})
 }
