@@ -2,6 +2,7 @@
 KERNELS ?= 6.12 6.1
 PACKAGES ?= ./...
 TESTFLAGS ?=
+BENCHFLAGS ?=
 VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null)
 export KERNELS PACKAGES
 
@@ -18,7 +19,7 @@ TEST_PACKAGES := gcc libc6-dev linux-libc-dev git iproute2 kmod ibverbs-utils ib
 INSTALL := scripts/install-packages.sh
 BUILD = CGO_ENABLED=0 go build -trimpath -buildvcs=false -ldflags '$(if $(VERSION),-X main.version=$(VERSION))'
 
-.PHONY: build demo test test-race soak test-arm64 lint dist guests clean bin/rxe-guest
+.PHONY: build demo bench test test-race soak test-arm64 lint dist guests clean bin/rxe-guest
 
 build:
 	$(BUILD) -o bin/scm-pingpong ./cmd/scm-pingpong
@@ -40,6 +41,12 @@ test-race: guests
 
 soak: guests
 	@PURERDMA_SOAK=1 scripts/test.sh -timeout 3h $(TESTFLAGS)
+
+bench: build guests
+	@CGO_ENABLED=0 go build -buildvcs=false -o bin/bench ./test/bench
+	@status=0; for kernel in $(KERNELS); do \
+		bin/rxe-guest run -kernel $$kernel -timeout 1h bin/bench $(BENCHFLAGS) </dev/null || status=1; \
+	done; exit $$status
 
 # An arm64 guest on an amd64 machine has busybox but none of the machine's own programs.
 ARM64_GUEST = $(CURDIR)/bin/rxe-guest run -arch arm64 -kernel $(firstword $(KERNELS)) -timeout 20m

@@ -1,0 +1,67 @@
+package main
+
+import (
+	"errors"
+	"os/exec"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/purerdma/purerdma/internal/cmtest"
+	"github.com/purerdma/purerdma/test/rxe"
+)
+
+var benchProgram, pingpongProgram string
+
+func TestMain(m *testing.M) {
+	benchProgram, pingpongProgram = cmtest.BuildProgram("test/bench"), cmtest.BuildProgram("cmd/scm-pingpong")
+	rxe.Main(m)
+}
+
+func TestEveryRowRuns(t *testing.T) {
+	rxe.RequireGuest(t)
+	var progress strings.Builder
+	cmd := exec.CommandContext(t.Context(), benchProgram, "-program", pingpongProgram, "-tiny", "-rounds", "1", "-timeout", "2m")
+	cmd.Stderr = &progress
+	table, err := cmd.Output()
+	t.Logf("%s%s", &progress, table)
+	cmtest.Check(t, err)
+	if got, want := strings.Count(string(table), " | 1 |\n"), len(allRows(tinyScale)); got != want {
+		t.Errorf("%d rows have a figure, of %d", got, want)
+	}
+}
+
+func TestOnlyAForeignToolIsTriedAgain(t *testing.T) {
+	for foreign, want := range map[bool]int{true: foreignAttempts, false: 1} {
+		r, runs := &rig{settings: settings{timeout: cmtest.Patience}}, 0
+		_, err := r.attempt(t.Context(), &trial{name: "true", client: "true", foreign: foreign, parse: func(string) (figures, error) {
+			runs++
+			return nil, errors.ErrUnsupported
+		}})
+		if runs != want || !errors.Is(err, errors.ErrUnsupported) {
+			t.Errorf("foreign %v: %d runs, not %d, and %v", foreign, runs, want, err)
+		}
+	}
+}
+
+func TestARunThatHangsIsKilled(t *testing.T) {
+	r := &rig{settings: settings{timeout: 100 * time.Millisecond}}
+	if _, err := r.run(t.Context(), &trial{client: "sleep 3600"}); err == nil || !strings.Contains(err.Error(), "has not ended after 100ms") {
+		t.Errorf("got %v", err)
+	}
+}
+
+func TestTableJudgesTheRatioOfMedians(t *testing.T) {
+	ours, peer, broken := &trial{}, &trial{name: "C"}, &trial{}
+	got := tables([]row{
+		versus("", "time", keyRTT, ours, peer, atMost(1.1)),
+		versus("", "rate", keyRate, ours, peer, atLeast(1.5)),
+		versus("", "none", keyRate, broken, peer, atLeast(1)),
+	}, samples{{ours, keyRTT}: {90, 10, 20, 40}, {peer, keyRTT}: {20, 25, 30}, {ours, keyRate}: {300}, {peer, keyRate}: {200}})
+	const want = "| time | 30.0 us (10.0 to 90.0) | C | 25.0 us (20.0 to 30.0) | 1.20x | at most 1.1x: MISSED | 3 |\n" +
+		"| rate | 300 /s | C | 200 /s | 1.50x | at least 1.5x: met | 1 |\n" +
+		"| none | failed | C | 200 /s |  |  | 0 |\n"
+	if !strings.HasSuffix(got, want) {
+		t.Errorf("the table is%s\nand should end with\n%s", got, want)
+	}
+}

@@ -1,0 +1,121 @@
+package main
+
+import (
+	"bytes"
+	"context"
+	"encoding/binary"
+	"errors"
+	"log"
+	"time"
+
+	"github.com/purerdma/purerdma/rc"
+)
+
+const messageSize = 64
+
+// A request has as much private data as dtestcm's. Its first byte says what the
+// server does with the connection.
+type purpose byte
+
+const (
+	hold purpose = iota
+	echo
+)
+
+func (p purpose) privateData() []byte { return bytes.Repeat([]byte{byte(p)}, 48) }
+
+// With the default MaxMessage, 10,000 connections would pin 800 MB at each end.
+var smallMessages = &rc.Config{MaxMessage: messageSize}
+
+func (a *actor) prepareAll() ([]*rc.Prepared, error) {
+	prepared := make([]*rc.Prepared, a.n)
+	return prepared, each(a.n, 2, func(i int) (err error) {
+		prepared[i], err = rc.Prepare(a.adapter.PD(), a.adapter.Port(), &rc.Config{MaxMessage: messageSize, ProbeTimeout: -1})
+		return err
+	})
+}
+
+// serve accepts every request, and replies with its private data.
+func (a *actor) serve(ctx context.Context) (_ figures, err error) {
+	var prepared []*rc.Prepared
+	if a.prepare {
+		if prepared, err = a.prepareAll(); err != nil {
+			return nil, err
+		}
+	}
+	l, err := a.adapter.Listen(a.address)
+	if err != nil {
+		return nil, err
+	}
+	return nil, untilDismissed(l.Addr(), func() error {
+		for i := 0; ; i++ {
+			req, err := l.Next(ctx)
+			if err != nil {
+				return err
+			}
+			go func() {
+				var ep *rc.Endpoint
+				var err error
+				data := req.PrivateData()
+				if i < len(prepared) {
+					ep, err = req.AcceptPrepared(ctx, prepared[i], data)
+				} else {
+					ep, err = req.Accept(ctx, data, smallMessages)
+				}
+				if err != nil {
+					log.Print(err) // the client judges the run
+				} else if bytes.HasPrefix(data, []byte{byte(echo)}) {
+					echoAll(ctx, ep)
+				}
+			}()
+		}
+	})
+}
+
+func echoAll(ctx context.Context, ep *rc.Endpoint) {
+	defer ep.Close()
+	buf := make([]byte, messageSize)
+	for {
+		if n, err := ep.Recv(ctx, buf); err != nil || ep.Send(ctx, buf[:n]) != nil {
+			return
+		}
+	}
+}
+
+func (a *actor) dialPrepared(ctx context.Context) (figures, error) {
+	prepared, err := a.prepareAll()
+	if err != nil {
+		return nil, err
+	}
+	data, start := hold.privateData(), time.Now()
+	err = each(a.n, a.depth, func(i int) error {
+		ep, err := a.adapter.DialPrepared(ctx, prepared[i], a.address, data)
+		if err == nil && !bytes.HasPrefix(ep.PrivateData(), data) {
+			return errors.New("the reply has the wrong private data")
+		}
+		return err
+	})
+	return figures{keyRate: float64(a.n) / time.Since(start).Seconds()}, err
+}
+
+func (a *actor) dial(ctx context.Context, p purpose) (*rc.Endpoint, error) {
+	return a.adapter.Dial(ctx, a.address, p.privateData(), smallMessages)
+}
+
+// pingWhile makes numbered round trips for as long as more says, and counts them.
+func pingWhile(ctx context.Context, ep *rc.Endpoint, more func(done int) bool) (done int, err error) {
+	var out, in [messageSize]byte
+	for ; more(done); done++ {
+		binary.LittleEndian.PutUint64(out[:], uint64(done)+1)
+		if err := ep.Send(ctx, out[:]); err != nil {
+			return done, err
+		}
+		if _, err := ep.Recv(ctx, in[:]); err != nil {
+			return done, err
+		}
+		if in != out {
+			return done, errors.New("the echo differs")
+		}
+	}
+	return done, nil
+}

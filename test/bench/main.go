@@ -1,0 +1,119 @@
+// Bench compares purerdma with Debian's C tools on this machine's RDMA device,
+// and prints the result as Markdown. `make bench` runs it in a guest.
+//
+// Every figure comes from a client and a server process. Each round runs all of
+// them in a new order, so that drift in the machine's speed hits all alike.
+package main
+
+import (
+	"context"
+	"errors"
+	"flag"
+	"fmt"
+	"io"
+	"log"
+	"math/rand/v2"
+	"os"
+	"os/signal"
+	"regexp"
+	"slices"
+	"syscall"
+	"time"
+)
+
+type settings struct {
+	program    string
+	rows       string
+	rounds     int
+	slowRounds int
+	tiny       bool
+	timeout    time.Duration
+}
+
+func main() {
+	log.SetFlags(0)
+	if len(os.Args) > 1 && os.Args[1] == roleVerb {
+		if err := playRole(os.Args[2:]); err != nil {
+			log.Fatal(err)
+		}
+		return
+	}
+	var s settings
+	flag.StringVar(&s.program, "program", "bin/scm-pingpong", "`path` of scm-pingpong")
+	flag.StringVar(&s.rows, "rows", "", "run only the rows whose names match this `regexp`")
+	flag.IntVar(&s.rounds, "rounds", 8, "how many times each figure is measured")
+	flag.IntVar(&s.slowRounds, "slow-rounds", 1, "the same for the rows with thousands of connections, which take up to a minute a round")
+	flag.BoolVar(&s.tiny, "tiny", false, "do almost no work, to see that the rows run")
+	flag.DurationVar(&s.timeout, "timeout", 30*time.Second, "limit for one run, and ten times that for a slow one")
+	list := flag.Bool("list", false, "list the rows")
+	flag.Parse()
+	if flag.NArg() > 0 || s.rounds < 1 || s.slowRounds < 1 {
+		flag.Usage()
+		os.Exit(2)
+	}
+	if *list {
+		for _, r := range allRows(fullScale) {
+			fmt.Printf("%-22s%s\n", r.name, r.work)
+		}
+		return
+	}
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	err := bench(ctx, s, os.Stdout)
+	if stop(); err != nil {
+		log.Fatal(err)
+	}
+}
+
+// bench prints what it has measured even if some runs failed.
+func bench(ctx context.Context, s settings, out io.Writer) error {
+	chosen, err := regexp.Compile(s.rows)
+	if err != nil {
+		return fmt.Errorf("-rows: %w", err)
+	}
+	size := fullScale
+	if s.tiny {
+		size = tinyScale
+	}
+	rows := slices.DeleteFunc(allRows(size), func(r row) bool { return !chosen.MatchString(r.name) })
+	if len(rows) == 0 {
+		return fmt.Errorf("no row matches %q; see -list", s.rows)
+	}
+	r, err := newRig(s)
+	if err != nil {
+		return err
+	}
+	defer r.close()
+	start := time.Now()
+	measured, err := measure(ctx, r, trialsOf(rows))
+	_, writeErr := io.WriteString(out, r.heading(time.Since(start))+tables(rows, measured))
+	return errors.Join(err, writeErr)
+}
+
+func measure(ctx context.Context, r *rig, trials []*trial) (samples, error) {
+	measured := samples{}
+	var failures []error
+	for round := range r.rounds {
+		log.Printf("round %d of %d", round+1, r.rounds)
+		rand.Shuffle(len(trials), func(i, j int) { trials[i], trials[j] = trials[j], trials[i] })
+		for _, t := range trials {
+			if t.slow && round >= r.slowRounds {
+				continue
+			}
+			start := time.Now()
+			got, err := r.attempt(ctx, t)
+			if ctx.Err() != nil {
+				return measured, errors.Join(append(failures, errors.New("interrupted"))...)
+			}
+			if err != nil {
+				log.Printf("  %s: %v", t.name, err)
+				failures = append(failures, fmt.Errorf("%s failed in round %d", t.name, round+1))
+				continue
+			}
+			log.Printf("  %s: %.1f s, %v", t.name, time.Since(start).Seconds(), got)
+			for key, value := range got {
+				measured[figure{t, key}] = append(measured[figure{t, key}], value)
+			}
+		}
+	}
+	return measured, errors.Join(failures...)
+}

@@ -1,0 +1,165 @@
+package main
+
+import (
+	"fmt"
+	"slices"
+	"time"
+)
+
+// scale is how much work a run does. At full scale most take about half a
+// second under an emulator.
+type scale struct {
+	roundTrips, smallMessages, largeMessages int
+	connections, serialConnections           int
+	open                                     [3]int // connections or UD peers, for the growth of costs
+	samples                                  int    // handshakes timed at each of those
+	busy                                     int
+	busyFor                                  time.Duration
+}
+
+var (
+	fullScale = scale{2000, 16384, 256, 1000, 2000, [3]int{100, 1000, 10000}, 51, 100, 500 * time.Millisecond}
+	tinyScale = scale{5, 128, 32, 4, 3, [3]int{2, 4, 8}, 3, 3, 20 * time.Millisecond}
+)
+
+// The keys of figures.
+const (
+	keyRTT       = "rtt"
+	keyMessages  = "messages"
+	keyBandwidth = "bandwidth"
+	keyRate      = "connections"
+)
+
+// figure is one of the numbers that a trial yields.
+type figure struct {
+	trial *trial
+	key   string
+}
+
+// row compares one figure with another, or states one alone.
+type row struct {
+	name, work, unit string
+	ours, peer       figure
+	peerName         string // if not the trial's
+	target           target
+}
+
+// target bounds the ratio of ours to the peer's. The zero target is none.
+type target struct{ atMost, atLeast float64 }
+
+func atMost(ratio float64) target  { return target{atMost: ratio} }
+func atLeast(ratio float64) target { return target{atLeast: ratio} }
+
+func versus(name, work, key string, ours, peer *trial, t target) row {
+	units := map[string]string{keyRTT: "us", keyMessages: "k/s", keyBandwidth: "MB/s", keyRate: "/s"}
+	return row{name: name, work: work, unit: units[key], ours: figure{ours, key}, peer: figure{peer, key}, target: t}
+}
+
+func allRows(s scale) []row { return slices.Concat(dataRows(s), connectionRows(s), growthRows(s)) }
+
+func dataRows(s scale) []row {
+	const small, large = 64, 64 << 10
+	latency := func(flags string) *trial { return pingpong(fmt.Sprintf("-n %d %s", s.roundTrips, flags)) }
+	rate := func(op string) *trial {
+		return pingpong(fmt.Sprintf("--bw --op %s -n %d --depth 128 --wait poll", op, s.smallMessages))
+	}
+	bandwidth := func(op string) *trial {
+		return pingpong(fmt.Sprintf("--bw --op %s -s %d -n %d --depth 32 --wait poll", op, large, s.largeMessages))
+	}
+	auto, streamRTT := latency("--wait auto"), latency("--stream")
+	streamBW := pingpong(fmt.Sprintf("--stream --bw -s %d -n %d", large, s.largeMessages))
+	tcp := role("kernel TCP", "tcp-server", "tcp-client", fmt.Sprintf("-n %d -messages %d", s.roundTrips, s.largeMessages))
+	single := latency("--wait auto")
+	single.name, single.env = single.name+" at GOMAXPROCS=1", []string{"GOMAXPROCS=1"}
+	busy := role("busy connections", "server", "busy", fmt.Sprintf("-n %d -for %v", s.busy, s.busyFor))
+	return []row{
+		versus("rc-poll", "RC 64 B round trip, `--wait poll`", keyRTT,
+			latency("--wait poll"), ibvPingpong("ibv_rc_pingpong", s.roundTrips), atMost(1.1)),
+		versus("rc-auto", "RC 64 B round trip, default wait", keyRTT, auto, ibvPingpong("ibv_rc_pingpong -e", s.roundTrips), atMost(0.7)),
+		versus("ud-poll", "UD 64 B round trip, `--wait poll`", keyRTT,
+			latency("--ud --wait poll"), ibvPingpong("ibv_ud_pingpong", s.roundTrips), atMost(1.1)),
+		versus("send-rate", "64 B sends, 64 to a doorbell", keyMessages, rate("send"), perftest("ib_send_bw", small, s.smallMessages, 128), atLeast(1)),
+		versus("write-rate", "64 B writes, 64 to a doorbell", keyMessages, rate("write"), perftest("ib_write_bw", small, s.smallMessages, 128), atLeast(1)),
+		versus("write-bw", "64 KiB writes", keyBandwidth, bandwidth("write"), perftest("ib_write_bw", large, s.largeMessages, 32), atLeast(0.95)),
+		versus("read-bw", "64 KiB reads", keyBandwidth, bandwidth("read"), perftest("ib_read_bw", large, s.largeMessages, 32), atLeast(0.95)),
+		versus("stream-bw", "net.Conn, 64 KiB writes", keyBandwidth, streamBW, rstream(large, s.largeMessages/2, 1), atLeast(1)),
+		versus("stream-rtt", "net.Conn, 64 B round trip", keyRTT, streamRTT, rstream(small, 1, s.roundTrips), atMost(1)),
+		versus("tcp-bw", "net.Conn, 64 KiB writes", keyBandwidth, streamBW, tcp, target{}),
+		versus("tcp-rtt", "net.Conn, 64 B round trip", keyRTT, streamRTT, tcp, target{}),
+		{name: "one-processor", work: "RC 64 B round trip at GOMAXPROCS=1", unit: "us",
+			ours: figure{single, keyRTT}, peer: figure{auto, keyRTT}, peerName: "ours, unrestricted"},
+		{name: "busy-total", work: fmt.Sprintf("Round trips on %d busy connections", s.busy), unit: "k/s",
+			ours: figure{busy, keyBusyTotal}, peer: figure{busy, keyBusyAlone}, peerName: "ours, on one"},
+		{name: "busy-fairness", work: "Round trips of the slowest of those", unit: "/s",
+			ours: figure{busy, keyBusyLeast}, peer: figure{busy, keyBusyMean}, peerName: "their mean"},
+		{name: "busy-idle", work: "CPU while they all wait in Recv", unit: "%", ours: figure{busy, keyIdle}},
+	}
+}
+
+// connectionRows measures ours twice: as dtestcm does, which makes its endpoints
+// beforehand and sends no probe, and in full.
+func connectionRows(s scale) (rows []row) {
+	for _, c := range []struct {
+		name, cm, work string
+		n, depth       int
+		reach          float64
+	}{
+		{"connect", "scm", "100 at a time", s.connections, 100, 1.5},
+		{"connect-serial", "scm", "one by one", s.serialConnections, 1, 5},
+		{"connect-cma", "cma", "100 at a time, cma", s.connections, 100, 1},
+	} {
+		work := fmt.Sprintf("%d connections, %s", c.n, c.work)
+		peer := dtestcm(c.cm, c.n, c.depth)
+		prepared := role(c.name+", prepared", "server", "prepared", fmt.Sprintf("-cm %s -n %d -depth %d -prepare", c.cm, c.n, c.depth))
+		full := pingpong(fmt.Sprintf("--cm %s --connections %d --depth %d", c.cm, c.n, c.depth))
+		for _, t := range []*trial{peer, prepared, full} {
+			t.slow = c.depth == 1
+		}
+		rows = append(rows,
+			versus(c.name, work+", endpoints made before", keyRate, prepared, peer, atLeast(c.reach)),
+			versus(c.name+"-full", work+", in full", keyRate, full, peer, target{}))
+	}
+	return rows
+}
+
+func growthRows(s scale) []row {
+	few, many := s.open[0], s.open[2]
+	levels := fmt.Sprintf("-levels %d,%d,%d", few, s.open[1], many)
+	growth := role("open connections", "server", "growth", fmt.Sprintf("%s -n %d -messages %d", levels, s.samples, s.roundTrips/2))
+	peers := role("UD peers", "", "ud-close", levels)
+	growth.slow, peers.slow = true, true
+	grown := func(name, work string, t *trial, key string) row {
+		return row{name: name, work: fmt.Sprintf(work, many), unit: "us", target: atMost(1.3),
+			ours: figure{t, at(key, many)}, peer: figure{t, at(key, few)}, peerName: fmt.Sprintf("ours, with %d", few)}
+	}
+	rows := []row{
+		grown("growth-handshake", "One more handshake with %d open", growth, keyHandshake),
+		grown("growth-rtt", "One round trip with %d open", growth, keyRTT),
+		grown("growth-ud-close", "Closing a UD endpoint with %d peers, per peer", peers, keyClose),
+	}
+	for _, cost := range [][3]string{
+		{keyHeap, "Heap, with the buffers,", "KiB"}, {keyPinned, "Pinned memory", "KiB"}, {keyRings, "Kernel rings", "KiB"},
+		{keyFDs, "Descriptors", ""}, {keyGoroutines, "Goroutines", ""},
+	} {
+		for _, n := range s.open {
+			rows = append(rows, row{name: "cost-" + at(cost[0], n), unit: cost[2], ours: figure{growth, at(cost[0], n)},
+				work: fmt.Sprintf("%s per connection (MaxMessage 64), with %d open", cost[1], n)})
+		}
+	}
+	return rows
+}
+
+// at is the key of a figure that is measured with n connections or peers.
+func at(key string, n int) string { return fmt.Sprintf("%s-%d", key, n) }
+
+// trialsOf lists each trial once, though rows may share it.
+func trialsOf(rows []row) (trials []*trial) {
+	for _, r := range rows {
+		for _, t := range []*trial{r.ours.trial, r.peer.trial} {
+			if t != nil && !slices.Contains(trials, t) {
+				trials = append(trials, t)
+			}
+		}
+	}
+	return trials
+}

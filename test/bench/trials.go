@@ -1,0 +1,130 @@
+package main
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"regexp"
+	"strconv"
+	"strings"
+)
+
+type figures map[string]float64
+
+// trial is a run of a server and its client. Its command lines are split at
+// spaces, and then have the variables of rig.expand.
+type trial struct {
+	name           string
+	server, client string // there need be no server
+	env            []string
+	ready          func(ctx context.Context, r *rig, serverOutput string) (bool, error)
+	parse          func(clientOutput string) (figures, error)
+	// A C tool is tried again if it fails or hangs. Ours never is.
+	foreign bool
+	slow    bool
+}
+
+// pingpong runs scm-pingpong. The round trip is the mean, as the C tools give it.
+func pingpong(flags string) *trial {
+	return &trial{
+		name:   "scm-pingpong " + flags,
+		server: "$PINGPONG -p $PORT --timeout $TIMEOUT " + flags,
+		client: "$PINGPONG -p $PORT --timeout $TIMEOUT --json $ADDR " + flags,
+		ready:  saysListening,
+		parse: func(output string) (figures, error) {
+			var r struct {
+				Verified    bool
+				Lost        int
+				RTT         struct{ Mean float64 } `json:"rtt_us"`
+				Messages    float64                `json:"msgs_per_sec"`
+				Bytes       float64                `json:"bytes_per_sec"`
+				Connections float64                `json:"conns_per_sec"`
+			}
+			switch err := json.Unmarshal([]byte(output), &r); {
+			case err != nil:
+				return nil, err
+			case !r.Verified || r.Lost > 0:
+				return nil, errors.New("not every payload was verified")
+			case r.Connections > 0:
+				return figures{keyRate: r.Connections}, nil
+			}
+			return figures{keyRTT: r.RTT.Mean, keyMessages: r.Messages / 1e3, keyBandwidth: r.Bytes / 1e6}, nil
+		},
+	}
+}
+
+// role runs this program at both ends.
+func role(name, server, client, flags string) *trial {
+	line := func(role string) string {
+		return fmt.Sprintf("$SELF %s %s -host $ADDR -port $PORT %s", roleVerb, role, flags)
+	}
+	t := &trial{name: name, client: line(client), ready: saysListening, parse: func(output string) (f figures, err error) {
+		err = json.Unmarshal([]byte(output), &f)
+		return f, err
+	}}
+	if server != "" {
+		t.server = line(server)
+	}
+	return t
+}
+
+// cTool runs a program that is a client if it is also given clientFlags. The
+// group in pattern is the number that convert gets.
+func cTool(name, flags, clientFlags, pattern string, convert func(float64) figures) *trial {
+	re := regexp.MustCompile(pattern)
+	return &trial{
+		name: name, server: name + " " + flags, client: name + " " + flags + " " + clientFlags, foreign: true,
+		ready: func(_ context.Context, r *rig, _ string) (bool, error) { return listensOnTCP(r.port) },
+		parse: func(output string) (figures, error) {
+			match := re.FindStringSubmatch(output)
+			if match == nil {
+				return nil, errors.New("it printed no result")
+			}
+			value, err := strconv.ParseFloat(match[1], 64)
+			if err != nil || value <= 0 {
+				return nil, fmt.Errorf("its result is %s", match[1])
+			}
+			return convert(value), nil
+		},
+	}
+}
+
+func ibvPingpong(name string, iters int) *trial {
+	flags := fmt.Sprintf("-d $DEVICE -g $GID -p $PORT -s 64 -n %d", iters)
+	return cTool(name, flags, "$ADDR", `= ([\d.]+) usec/iter`, func(us float64) figures { return figures{keyRTT: us} })
+}
+
+// perftest posts half the depth to a doorbell and signals the last, as ours does.
+func perftest(name string, size, iters, depth int) *trial {
+	flags := fmt.Sprintf("-d $DEVICE -x $GID -p $PORT -F -N -s %d -n %d -t %d -l %d -Q %[4]d", size, iters, depth, depth/2)
+	return cTool(name, flags, "$ADDR", `MsgRate\[Mpps\]\s+(?:\S+\s+){4}([\d.]+)`, func(millions float64) figures {
+		return figures{keyMessages: millions * 1e3, keyBandwidth: millions * float64(size)}
+	})
+}
+
+// rstream sends count messages one way and then the other, iters times.
+func rstream(size, count, iters int) *trial {
+	flags := fmt.Sprintf("-p $PORT -S %d -C %d -I %d", size, count, iters)
+	t := cTool("rstream", flags, "-s $ADDR", `custom .* ([\d.]+)\n`, func(usOneWay float64) figures {
+		return figures{keyRTT: 2 * usOneWay, keyBandwidth: float64(size) / usOneWay}
+	})
+	t.ready = listensOnRDMA
+	return t
+}
+
+// dtestcm's client first learns the server's address on this fixed TCP port.
+const dtestcmPort = 15828
+
+// dtestcm exits 0 even after failed connections, so its pattern asks for more.
+func dtestcm(provider string, connections, depth int) *trial {
+	name := fmt.Sprintf("dtestcm -P %s -c %d -b %d -w", provider, connections, depth)
+	pattern := fmt.Sprintf(`(?s)ALL %d CONNECTED on Client.*CPS +([\d.]+)`, connections)
+	t := cTool(name, "-p $PORT", "-h $ADDR", pattern, func(rate float64) figures { return figures{keyRate: rate} })
+	t.ready = func(context.Context, *rig, string) (bool, error) { return listensOnTCP(dtestcmPort) }
+	return t
+}
+
+func saysListening(_ context.Context, _ *rig, output string) (bool, error) {
+	return strings.Contains(output, "listening on"), nil
+}
