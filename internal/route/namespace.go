@@ -14,7 +14,7 @@ import (
 func candidates(driver string, entries []uverbs.GIDEntry) []candidate {
 	table := make([]candidate, len(entries))
 	for i, e := range entries {
-		table[i] = candidate{e, owned(e)}
+		table[i] = candidate{e, Owned(e)}
 	}
 	// Index 0 is made from the MAC address of the device's own interface.
 	if driver == "rxe" && len(table) > 0 && table[0].Index == 0 && !table[0].owned && !hasInterfaceOf(table[0].GIDEntry) {
@@ -35,10 +35,12 @@ func borrowed(table []candidate) []candidate {
 	return table
 }
 
-// owned asks the kernel by connecting a UDP socket from the address to itself,
-// which sends nothing and works where netlink is refused. Binding alone succeeds
-// for any IPv4 address under ip_nonlocal_bind, and in a namespace that has none.
-func owned(e uverbs.GIDEntry) bool {
+// Owned reports whether this network namespace has an entry's address.
+//
+// It connects a UDP socket from the address to itself, which sends nothing and
+// works where netlink is refused. Binding alone succeeds for any IPv4 address
+// under ip_nonlocal_bind, and in a namespace that has none.
+func Owned(e uverbs.GIDEntry) bool {
 	domain, addr := unix.AF_INET6, unix.Sockaddr(&unix.SockaddrInet6{Addr: e.GID, ZoneId: uint32(e.Ifindex)})
 	if ip := e.GID.Addr(); ip.Is4() {
 		domain, addr = unix.AF_INET, &unix.SockaddrInet4{Addr: ip.As4()}
