@@ -1,0 +1,70 @@
+package twohosts
+
+import (
+	"bytes"
+	"context"
+	"testing"
+	"time"
+
+	"github.com/purerdma/purerdma/internal/cmtest"
+	"github.com/purerdma/purerdma/rc"
+	"github.com/purerdma/purerdma/test/rxe"
+)
+
+func TestCancelledReadLeavesItsBufferAlone(t *testing.T) {
+	rxe.CheckLeaks(t)
+	peer := rxe.RequirePeer(t)
+	s, host := startServer(peer, cmtest.SCM), openWire(t, peer, cmtest.SCM)
+	for name, due := range map[string]func(buf []byte) bool{
+		"before its data": func([]byte) bool { return goroutinesIn(waitingForDevice) > 0 },
+		"amid its data":   func(buf []byte) bool { return buf[0] != 0 },
+	} {
+		// A read that outran its cancellation shows nothing, so it is given a longer way.
+		for delay := 100 * time.Millisecond; !cancelRead(t, peer, s, host, delay, due); delay *= 2 {
+			if delay > 3*time.Second {
+				t.Fatalf("no read was cancelled %s", name)
+			}
+		}
+	}
+}
+
+// cancelRead cancels a read when that is due, checks that its buffer stays as it
+// is from then on, and reports whether data for it arrived afterwards.
+func cancelRead(t *testing.T, peer *rxe.Peer, s server, d dialer, delay time.Duration, due func([]byte) bool) bool {
+	cfg := &rc.Config{AckTimeout: 10 * time.Second}
+	ep, remote := s.dialShared(t, d, cfg)
+	other := s.dial(t, d, echo, cfg)
+	buf := register(t, ep, make([]byte, sharedSize))
+	received := "/sys/class/net/" + peer.Local.Netdev + "/statistics/rx_bytes"
+	peer.SetDelay(delay)
+	defer peer.Restore()
+
+	ctx, cancel := context.WithCancel(cmtest.Context(t))
+	defer cancel()
+	result := make(chan error, 1)
+	go func() { result <- ep.Read(ctx, buf, remote, 0) }()
+	cmtest.Eventually(t, "the read is under way", func() bool { return due(buf.Bytes()) || len(result) > 0 })
+	cancel()
+	err := <-result
+	if err == nil {
+		return false
+	}
+	before := counter(t, received)
+	for i := range buf.Bytes() {
+		buf.Bytes()[i] = 0xa5
+	}
+	checkCause(t, "Read", err, context.Canceled)
+	checkCause(t, "a later Send", ep.Send(t.Context(), nil), rc.ErrAborted)
+
+	// The wire keeps packets in order, so it is drained once an echo comes by itself.
+	const alone = 16 << 10
+	now := before
+	for last := now - alone; now-last >= alone; last, now = now, counter(t, received) {
+		checkEcho(t, other)
+	}
+	if n := bytes.Count(buf.Bytes(), []byte{0xa5}); n != buf.Len() {
+		t.Fatalf("%d bytes of the buffer changed after Read had returned", buf.Len()-n)
+	}
+	t.Logf("%d bytes arrived after Read had returned", now-before)
+	return now-before >= alone
+}

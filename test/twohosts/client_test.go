@@ -1,0 +1,225 @@
+package twohosts
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"io"
+	"net"
+	"os"
+	"runtime"
+	"strconv"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/purerdma/purerdma/internal/cmtest"
+	"github.com/purerdma/purerdma/rc"
+	"github.com/purerdma/purerdma/test/rxe"
+	"github.com/purerdma/purerdma/ud"
+)
+
+// A server is [serve] running on the other guest.
+type server struct {
+	*rxe.Process
+	address, streamAddress string
+}
+
+func startServer(peer *rxe.Peer, m cmtest.Manager) server {
+	p := peer.Start("server", m.Name)
+	return server{p, p.ReadLine(), p.ReadLine()}
+}
+
+// A dialer is the part of an adapter that reaches a server.
+type dialer interface {
+	Dial(ctx context.Context, address string, privateData []byte, cfg *rc.Config) (*rc.Endpoint, error)
+	DialStream(ctx context.Context, address string, cfg *rc.StreamConfig) (net.Conn, error)
+	DialUD(ctx context.Context, u *ud.Endpoint, address string, privateData []byte) (*ud.Peer, error)
+	NewUD(cfg *ud.Config) (*ud.Endpoint, error)
+}
+
+// openWire opens this guest's end of the wire.
+func openWire(t *testing.T, peer *rxe.Peer, m cmtest.Manager) *cmtest.Host {
+	t.Helper()
+	return m.NewHostOn(t, peer.Local, peer.Local.Addr, cmtest.Options{})
+}
+
+func (s server) dial(t *testing.T, d dialer, wanted service, cfg *rc.Config) *rc.Endpoint {
+	t.Helper()
+	ep, err := d.Dial(cmtest.Context(t), s.address, []byte{byte(wanted)}, cfg)
+	cmtest.Check(t, err)
+	t.Cleanup(func() { ep.Close() })
+	return ep
+}
+
+// dialShared returns an endpoint, and the server's pattern(sharedSize) behind it.
+func (s server) dialShared(t *testing.T, d dialer, cfg *rc.Config) (ep *rc.Endpoint, remote rc.Remote) {
+	t.Helper()
+	ep = s.dial(t, d, share, cfg)
+	handle := make([]byte, rc.RemoteSize)
+	_, err := ep.Recv(cmtest.Context(t), handle)
+	cmtest.Check(t, err)
+	cmtest.Check(t, remote.UnmarshalBinary(handle))
+	return ep, remote
+}
+
+func (s server) dialStream(t *testing.T, d dialer, wanted service, cfg *rc.StreamConfig) *rc.Conn {
+	t.Helper()
+	conn, err := d.DialStream(cmtest.Context(t), s.streamAddress, cfg)
+	cmtest.Check(t, err)
+	t.Cleanup(func() { conn.Close() })
+	cmtest.Check(t, conn.SetDeadline(time.Now().Add(cmtest.Patience)))
+	_, err = conn.Write([]byte{byte(wanted)})
+	cmtest.Check(t, err)
+	return conn.(*rc.Conn)
+}
+
+func (s server) dialUD(t *testing.T, d dialer) (*ud.Endpoint, ud.Addr) {
+	t.Helper()
+	u, err := d.NewUD(nil)
+	cmtest.Check(t, err)
+	found, err := d.DialUD(cmtest.Context(t), u, s.address, nil)
+	cmtest.Check(t, err)
+	return u, found.Addr
+}
+
+func register(t *testing.T, ep *rc.Endpoint, data []byte) rc.Buffer {
+	t.Helper()
+	region, err := ep.Register(data)
+	cmtest.Check(t, err)
+	return region.Buffer()
+}
+
+func checkEcho(t *testing.T, ep *rc.Endpoint) {
+	t.Helper()
+	sent := pattern(ep.Info().MaxMessage)
+	cmtest.Check(t, ep.Send(cmtest.Context(t), sent))
+	checkRecv(t, ep, sent)
+}
+
+func checkRecv(t *testing.T, ep *rc.Endpoint, want []byte) {
+	t.Helper()
+	got := make([]byte, ep.Info().MaxMessage)
+	n, err := ep.Recv(cmtest.Context(t), got)
+	cmtest.Check(t, err)
+	if !bytes.Equal(got[:n], want) {
+		t.Fatalf("received %d bytes that are not the %d that were sent", n, len(want))
+	}
+}
+
+func checkStreamEcho(t *testing.T, conn net.Conn) {
+	t.Helper()
+	sent, got := pattern(20000), make([]byte, 20000)
+	_, err := conn.Write(sent)
+	cmtest.Check(t, err)
+	_, err = io.ReadFull(conn, got)
+	cmtest.Check(t, err)
+	if !bytes.Equal(got, sent) {
+		t.Fatal("the stream's echo differs from what was written")
+	}
+}
+
+// checkRead reads the first size bytes of what dialShared returned.
+func checkRead(t *testing.T, ep *rc.Endpoint, remote rc.Remote, size int) {
+	t.Helper()
+	buf := register(t, ep, make([]byte, size))
+	cmtest.Check(t, ep.Read(cmtest.Context(t), buf, remote, 0))
+	if !bytes.Equal(buf.Bytes(), pattern(size)) {
+		t.Fatal("what was read differs from the server's memory")
+	}
+}
+
+func checkDatagramEcho(t *testing.T, u *ud.Endpoint, to ud.Addr, size int) {
+	t.Helper()
+	ctx, sent, got := cmtest.Context(t), pattern(size), make([]byte, size)
+	cmtest.Check(t, u.SendTo(ctx, sent, to))
+	n, from, err := u.RecvFrom(ctx, got)
+	cmtest.Check(t, err)
+	if from != to || !bytes.Equal(got[:n], sent) {
+		t.Fatalf("%d bytes from %v are not the echo of %d to %v", n, from, size, to)
+	}
+}
+
+// blockedCalls holds calls that run on goroutines, by name.
+type blockedCalls map[string]chan error
+
+// start runs call, and returns once it waits for the device.
+func (b blockedCalls) start(t *testing.T, name string, call func() error) {
+	t.Helper()
+	result := make(chan error, 1)
+	b[name] = result
+	go func() { result <- call() }()
+	cmtest.Eventually(t, name+" blocks", func() bool {
+		for name, result := range b {
+			if len(result) > 0 {
+				t.Fatalf("%s did not block: %v", name, <-result)
+			}
+		}
+		return goroutinesIn(waitingForDevice) >= len(b)
+	})
+}
+
+// startReaders blocks a reader on an endpoint and on a stream.
+func (b blockedCalls) startReaders(t *testing.T, s server, d dialer) {
+	t.Helper()
+	ctx, ep, conn := cmtest.Context(t), s.dial(t, d, echo, nil), s.dialStream(t, d, echo, nil)
+	checkEcho(t, ep)
+	checkStreamEcho(t, conn)
+	b.start(t, "Recv", func() error { return errorOf(ep.Recv(ctx, nil)) })
+	b.start(t, "stream Read", func() error { return errorOf(conn.Read(make([]byte, 1))) })
+}
+
+// startWriters blocks a writer on an endpoint and on a stream, behind a server
+// that takes nothing.
+func (b blockedCalls) startWriters(t *testing.T, s server, d dialer) {
+	t.Helper()
+	ctx, ep, conn := cmtest.Context(t), s.dial(t, d, deaf, nil), s.dialStream(t, d, deaf, nil)
+	b.start(t, "Send", func() (err error) {
+		for err == nil {
+			err = ep.Send(ctx, nil)
+		}
+		return err
+	})
+	b.start(t, "stream Write", func() error { return errorOf(conn.Write(make([]byte, 1<<20))) })
+}
+
+// checkFail waits for every call to fail with one of the causes.
+func (b blockedCalls) checkFail(t *testing.T, causes ...error) {
+	t.Helper()
+	for name, result := range b {
+		checkCause(t, name, <-result, causes...)
+	}
+}
+
+func checkCause(t *testing.T, name string, err error, causes ...error) {
+	t.Helper()
+	for _, cause := range causes {
+		if errors.Is(err, cause) && errors.Is(err, io.EOF) == (cause == io.EOF) {
+			t.Logf("%s: %v", name, err)
+			return
+		}
+	}
+	t.Errorf("%s returned %v, want one of %q", name, err, causes)
+}
+
+func errorOf[T any](_ T, err error) error { return err }
+
+const waitingForDevice = "uverbs.(*CQ).WaitUntil("
+
+// goroutinesIn counts the goroutines that are inside a function. Nothing else
+// tells that a call has got as far as blocking.
+func goroutinesIn(function string) int {
+	return bytes.Count(stacks[:runtime.Stack(stacks, true)], []byte(function))
+}
+
+var stacks = make([]byte, 1<<20)
+
+// counter reads a number from sysfs.
+func counter(t *testing.T, path string) int {
+	t.Helper()
+	text, err := os.ReadFile(path)
+	cmtest.Check(t, err)
+	n, err := strconv.Atoi(strings.TrimSpace(string(text)))
+	cmtest.Check(t, err)
+	return n
+}

@@ -1,0 +1,71 @@
+package twohosts
+
+import (
+	"testing"
+	"time"
+
+	"github.com/purerdma/purerdma/internal/cmtest"
+	"github.com/purerdma/purerdma/test/rxe"
+	"github.com/purerdma/purerdma/uverbs"
+)
+
+// Only scm can dial afterwards. rdma_cm's handshakes go through the kernel's
+// QP 1, which on soft-RoCE does not recover from a lost link: Linux 6.12 leaves
+// it in the error state, and 6.1 without receives once it has failed to send.
+func TestLinkGoesDownAndComesBack(t *testing.T) {
+	cmtest.Each(t, func(t *testing.T, m cmtest.Manager) {
+		peer := rxe.RequirePeer(t)
+		// Later tests get a new device there, with a sound QP 1.
+		t.Cleanup(func() {
+			if status := peer.Shell("rdma link delete " + peer.Remote.Name).Wait(); status != 0 {
+				t.Errorf("deleting the other host's device ended with status %d", status)
+			}
+		})
+		s, host, ctx := startServer(peer, m), openWire(t, peer, m), cmtest.Context(t)
+		u, to := s.dialUD(t, host)
+		checkAll := func() {
+			t.Helper()
+			checkDatagramEcho(t, u, to, 100)
+			if m.Name == cmtest.CMA.Name {
+				return
+			}
+			checkEcho(t, s.dial(t, host, echo, nil))
+			checkStreamEcho(t, s.dialStream(t, host, echo, nil))
+			fresh, to := s.dialUD(t, host)
+			checkDatagramEcho(t, fresh, to, 100)
+		}
+		checkDatagramEcho(t, u, to, 100)
+
+		// A PacketConn waits on, as a UDP socket does.
+		patient, _ := s.dialUD(t, host)
+		packets := patient.PacketConn()
+		cmtest.Check(t, packets.SetDeadline(time.Now().Add(cmtest.Patience)))
+		calls := blockedCalls{}
+		calls.start(t, "ReadFrom", func() error {
+			_, _, err := packets.ReadFrom(make([]byte, 100))
+			return err
+		})
+		calls.startReaders(t, s, host)
+		calls.startWriters(t, s, host)
+		calls.start(t, "RecvFrom", func() error { return errorOf(u.RecvMessage(ctx, nil)) })
+		packetRead := calls["ReadFrom"]
+		delete(calls, "ReadFrom")
+
+		peer.LocalDown()
+		calls.checkFail(t, uverbs.ErrPortDown)
+		checkCause(t, "SendTo", u.SendTo(ctx, nil, to), uverbs.ErrPortDown)
+		if _, err := host.Dial(ctx, s.address, []byte{byte(echo)}, nil); err == nil || ctx.Err() != nil {
+			t.Errorf("Dial over a link that is down returned %v", err)
+		}
+
+		peer.Restore()
+		checkAll()
+		cmtest.Check(t, errorOf(packets.WriteTo([]byte("back"), to)))
+		cmtest.Check(t, <-packetRead)
+
+		// The server's listeners and UD endpoint outlive its own link too.
+		peer.RemoteDown()
+		peer.Restore()
+		checkAll()
+	})
+}

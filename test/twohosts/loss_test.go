@@ -1,0 +1,104 @@
+package twohosts
+
+import (
+	"bytes"
+	"crypto/sha256"
+	"encoding/binary"
+	"io"
+	"math/rand/v2"
+	"os"
+	"testing"
+	"time"
+
+	"github.com/purerdma/purerdma/internal/cmtest"
+	"github.com/purerdma/purerdma/test/rxe"
+)
+
+// loseTwoPercent makes the wire lossy, and returns the check that this host
+// has had to send something again since.
+func loseTwoPercent(t *testing.T, peer *rxe.Peer) (checkResent func()) {
+	path := "/sys/class/infiniband/" + peer.Local.Name + "/ports/1/hw_counters/completer_retry_err"
+	before, start := counter(t, path), time.Now()
+	peer.SetLoss(0.02)
+	return func() {
+		t.Helper()
+		resent := counter(t, path) - before
+		t.Logf("%d retransmissions in %v", resent, time.Since(start).Round(time.Millisecond))
+		if resent == 0 {
+			t.Error("the wire lost nothing")
+		}
+	}
+}
+
+func TestEveryOperationSurvivesLoss(t *testing.T) {
+	cmtest.Each(t, func(t *testing.T, m cmtest.Manager) {
+		peer := rxe.RequirePeer(t)
+		ep, remote := startServer(peer, m).dialShared(t, openWire(t, peer, m), nil)
+		ctx, random := cmtest.Context(t), rand.New(rand.NewPCG(1, 2))
+		checkResent := loseTwoPercent(t, peer)
+
+		// Each message is another stretch of the pattern, so none can pass for another.
+		source, messages := pattern(sharedSize), make([][]byte, 100)
+		for i := range messages {
+			messages[i] = source[i:][:1+random.IntN(ep.Info().MaxMessage)]
+		}
+		sent := cmtest.Go(func() (n int, err error) {
+			for ; n < len(messages) && err == nil; n++ {
+				err = ep.Send(ctx, messages[n])
+			}
+			return n, err
+		})
+		for _, message := range messages {
+			checkRecv(t, ep, message)
+		}
+		cmtest.Check(t, errorOf(sent()))
+
+		// An addition that was sent twice must count once.
+		for i := range uint64(30) {
+			old, err := ep.FetchAdd(ctx, remote, 0, 1)
+			cmtest.Check(t, err)
+			if added := old - binary.NativeEndian.Uint64(source); added != i {
+				t.Fatalf("%d additions added %d", i, added)
+			}
+		}
+
+		const size = 128 << 10
+		written, read := register(t, ep, source[size:][:size]), register(t, ep, make([]byte, size))
+		cmtest.Check(t, ep.Write(ctx, written, remote, 0))
+		cmtest.Check(t, ep.Read(ctx, read, remote, 0))
+		if !bytes.Equal(read.Bytes(), written.Bytes()) {
+			t.Error("what was read back differs from what was written")
+		}
+		checkResent()
+		peer.Restore()
+	})
+}
+
+func TestStreamSurvivesLoss(t *testing.T) {
+	size := 1 << 20
+	if os.Getenv("PURERDMA_SOAK") == "1" {
+		size = 64 << 20
+	}
+	rxe.CheckLeaks(t)
+	peer := rxe.RequirePeer(t)
+	conn := startServer(peer, cmtest.SCM).dialStream(t, openWire(t, peer, cmtest.SCM), digest, nil)
+	data, random := pattern(size), rand.New(rand.NewPCG(3, 4))
+	want := sha256.Sum256(data)
+	checkResent := loseTwoPercent(t, peer)
+
+	for len(data) > 0 {
+		cmtest.Check(t, conn.SetDeadline(time.Now().Add(cmtest.Patience)))
+		n, err := conn.Write(data[:min(len(data), 1+random.IntN(1<<(4+random.IntN(15))))])
+		if data = data[n:]; err != nil {
+			t.Fatalf("after %d bytes: %v", size-len(data), err)
+		}
+	}
+	cmtest.Check(t, conn.CloseWrite())
+	got, err := io.ReadAll(conn)
+	cmtest.Check(t, err)
+	if !bytes.Equal(got, want[:]) {
+		t.Errorf("the server's SHA-256 of %d bytes is %x, want %x", size, got, want)
+	}
+	checkResent()
+	peer.Restore()
+}
