@@ -1,8 +1,6 @@
 package interop_test
 
 import (
-	"crypto/sha256"
-	"errors"
 	"fmt"
 	"os"
 	"os/exec"
@@ -13,13 +11,14 @@ import (
 	"github.com/purerdma/purerdma/test/rxe"
 )
 
-// buildOnHost has build write a program into the user's cache, and leaves the
-// path or the failure in the environment, for the guest, where compiling is slow.
+// buildOnHost has build write a program beside the test binary, where go
+// test removes it. The path or the failure goes in the environment, for the
+// guest, where compiling is slow.
 func buildOnHost(name string, build func(output string) *exec.Cmd) {
 	if rxe.InGuest() || os.Getenv(builtEnv(name)) != "" {
 		return
 	}
-	path, err := buildInCache(name, build)
+	path, err := buildBesideTest(name, build)
 	if err != nil {
 		path = fmt.Sprintf("building %s: %v", name, err)
 	}
@@ -28,30 +27,16 @@ func buildOnHost(name string, build func(output string) *exec.Cmd) {
 
 func builtEnv(name string) string { return "PURERDMA_BUILT_" + strings.ReplaceAll(name, "-", "_") }
 
-func buildInCache(name string, build func(output string) *exec.Cmd) (string, error) {
-	cache, err := os.UserCacheDir()
+func buildBesideTest(name string, build func(output string) *exec.Cmd) (string, error) {
+	self, err := os.Executable()
 	if err != nil {
 		return "", err
 	}
-	dir := filepath.Join(cache, "purerdma", "programs")
-	if err := os.MkdirAll(dir, 0o755); err != nil {
-		return "", err
-	}
-	output := filepath.Join(dir, fmt.Sprintf("%s.%d", name, os.Getpid()))
-	defer func() { _ = os.Remove(output) }()
+	output := self + "." + name
 	if text, err := build(output).CombinedOutput(); err != nil {
 		return "", fmt.Errorf("%w\n%s", err, text)
 	}
-	// Named for its content, it is never replaced under a guest that runs it.
-	program, err := os.ReadFile(output)
-	if err != nil {
-		return "", err
-	}
-	path := filepath.Join(dir, fmt.Sprintf("%s-%.8x", name, sha256.Sum256(program)))
-	if err := os.Link(output, path); err != nil && !errors.Is(err, os.ErrExist) {
-		return "", err
-	}
-	return path, nil
+	return output, nil
 }
 
 func builtProgram(t *testing.T, name string) string {

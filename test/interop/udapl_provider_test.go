@@ -25,7 +25,7 @@ import (
 
 // The role becomes the command in its arguments, which so has a cgroup of its own.
 func init() {
-	rxe.RegisterRole("udapl", func(_ rxe.Link, args []string) error {
+	rxe.RegisterRole("exec", func(_ rxe.Link, args []string) error {
 		path, err := exec.LookPath(args[0])
 		if err != nil {
 			return err
@@ -42,7 +42,7 @@ func startUDAPL(t *testing.T, command ...string) *rxe.Process {
 	const line = "%s u2.0 nonthreadsafe default %s dapl.2.0 \"%s\" \"\"\n"
 	providers := fmt.Sprintf(line+line, "scm", "libdaploscm.so.2", link.Name+" 1", "cma", "libdaplofa.so.2", link.Netdev+" 0")
 	cmtest.Check(t, os.WriteFile(conf, []byte(providers), 0o600))
-	return rxe.Start(t, "udapl", append([]string{"env", "DAT_OVERRIDE=" + conf, "DAPL_SCM_NETDEV=" + link.Netdev}, command...)...)
+	return rxe.Start(t, "exec", append([]string{"env", "DAT_OVERRIDE=" + conf, "DAPL_SCM_NETDEV=" + link.Netdev}, command...)...)
 }
 
 // scmPortOffset is what uDAPL's scm provider adds to a qualifier to get a port.
