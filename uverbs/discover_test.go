@@ -5,6 +5,9 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/vishvananda/netlink/nl"
+	"golang.org/x/sys/unix"
+
 	"github.com/purerdma/purerdma/internal/abi"
 	"github.com/purerdma/purerdma/test/rxe"
 )
@@ -38,5 +41,34 @@ func TestSourcesOfDiscoveryAgree(t *testing.T) {
 	}
 	if !slices.Equal(nodes, want) {
 		t.Errorf("the nodes gave %+v, netlink %+v", nodes, want)
+	}
+}
+
+func TestADeviceThatGoesDuringADumpHidesNoOther(t *testing.T) {
+	rxe.CheckLeaks(t)
+	first, going, last := rxe.Require(t), rxe.NewLink(t, nil), rxe.NewLink(t, nil)
+	ok := func(err error) {
+		t.Helper()
+		if err != nil {
+			t.Fatal(err)
+		}
+	}
+	var pages [][]byte
+	ok(nl.NewNetlinkRequest(abi.NetlinkGetDevices, unix.NLM_F_DUMP).ExecuteIter(unix.NETLINK_RDMA, 0, func(page []byte) bool {
+		// The kernel stays one page ahead, so it has told of the second device by now.
+		if pages = append(pages, page); len(pages) == 1 {
+			ok(going.DeleteDevice())
+		}
+		return true
+	}))
+	torn, err := parseReplies(pages)
+	ok(err)
+	if len(torn) != 2 || torn[1].text(abi.NetlinkDeviceName) != going.Name {
+		t.Fatalf("the dump has %d devices, want two that end with the deleted one", len(torn))
+	}
+	found, err := settleDump(torn)
+	ok(err)
+	if len(found) != 2 || found[0].name != first.Name || found[1].name != last.Name || found[1].node == "" {
+		t.Errorf("found %+v, want %s and %s", found, first.Name, last.Name)
 	}
 }

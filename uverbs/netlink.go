@@ -3,6 +3,7 @@ package uverbs
 import (
 	"encoding/binary"
 	"errors"
+	"slices"
 
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
@@ -40,6 +41,10 @@ func askNetlink(command, flags int, attrs ...*nl.RtAttr) ([]netlinkAttrs, error)
 	if err != nil {
 		return nil, err
 	}
+	return parseReplies(messages)
+}
+
+func parseReplies(messages [][]byte) ([]netlinkAttrs, error) {
 	replies := make([]netlinkAttrs, len(messages))
 	for i, message := range messages {
 		parsed, err := nl.ParseRouteAttr(message)
@@ -54,14 +59,38 @@ func askNetlink(command, flags int, attrs ...*nl.RtAttr) ([]netlinkAttrs, error)
 	return replies, nil
 }
 
+func dumpDevices() ([]netlinkAttrs, error) { return askNetlink(abi.NetlinkGetDevices, unix.NLM_F_DUMP) }
+
 func fromNetlink() ([]candidate, error) {
-	devices, err := askNetlink(abi.NetlinkGetDevices, unix.NLM_F_DUMP)
-	for i := 1; i < dumpAttempts && errors.Is(err, nl.ErrDumpInterrupted); i++ {
-		devices, err = askNetlink(abi.NetlinkGetDevices, unix.NLM_F_DUMP)
-	}
+	devices, err := dumpDevices()
 	if err != nil {
 		return nil, err
 	}
+	return settleDump(devices)
+}
+
+// settleDump finds the nodes of a dump's devices, and starts over while the next
+// dump differs. The kernel sends one device to a page and resumes by position,
+// so a device that goes meanwhile hides another, and no flag tells of that.
+func settleDump(devices []netlinkAttrs) ([]candidate, error) {
+	sameDevice := func(a, b netlinkAttrs) bool {
+		return a.number(abi.NetlinkDeviceIndex) == b.number(abi.NetlinkDeviceIndex)
+	}
+	for attempt := 1; ; attempt++ {
+		found, findErr := findNodes(devices)
+		next, err := dumpDevices()
+		if err != nil {
+			return nil, err
+		}
+		if attempt == dumpAttempts || slices.EqualFunc(devices, next, sameDevice) {
+			return found, findErr
+		}
+		devices = next
+	}
+}
+
+// findNodes fails with EINVAL if one of the devices has gone.
+func findNodes(devices []netlinkAttrs) ([]candidate, error) {
 	var found []candidate
 	for _, device := range devices {
 		c := candidate{name: device.text(abi.NetlinkDeviceName)}
