@@ -154,7 +154,8 @@ func (qp *QP) Caps() QPCaps { return qp.caps }
 // Close leaves the QP's multicast groups and frees it. Its completions that
 // have not been polled are dropped, and once Close returns nil the device no
 // longer touches memory for it. It fails with EBUSY while a type 2 window is
-// bound to it.
+// bound to it. On soft-RoCE it waits for the QP's packets to leave the host's
+// queues, which can take seconds when a neighbour does not answer.
 func (qp *QP) Close() error { return qp.obj.Close() }
 
 func (qp *QP) destroy() error {

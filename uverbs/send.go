@@ -12,7 +12,7 @@ import (
 type Op uint8
 
 // The operations. UD has only the first two, and UC lacks reads, atomics and
-// OpSendInvalidate.
+// OpSendInvalidate. On soft-RoCE OpLocalInvalidate fails a UC QP.
 const (
 	OpSend Op = iota
 	OpSendImm

@@ -105,3 +105,13 @@ func TestWindowFaults(t *testing.T) {
 		b.expectFailure(localFault...)
 	})
 }
+
+func TestSoftRoCEBindsOnUCButCannotInvalidateThere(t *testing.T) {
+	onRoutes(t, func(r *rig) {
+		_, b := r.pair(uverbs.QPConfig{Type: uverbs.UC})
+		mr := r.bindable()
+		mw := keep(r, must(r.pd.NewMW(uverbs.MWType2)))
+		b.post(uverbs.SendRequest{Op: uverbs.OpLocalInvalidate, RKey: b.bind(mw, mw.RKey(), mr, 0)})
+		b.expectFailure(localFault...)
+	})
+}
