@@ -21,7 +21,7 @@ import (
 func dialed(t *testing.T, m cmtest.Manager, line string) (*instance, *cmtest.Host, cmtest.Request) {
 	t.Helper()
 	host := m.NewHost(t)
-	client := embed(t, "--json --cm "+m.Name+" "+host.Listener.Addr().String()+" "+line)
+	client := embed(t, "--json --cm "+m.Name+" "+host.Address+" "+line)
 	req, err := host.Listener.Next(cmtest.Context(t))
 	cmtest.Check(t, err)
 	return client, host, req
@@ -219,8 +219,7 @@ func TestServerRejectsAbsurdChoicesAndWaitsOn(t *testing.T) {
 
 func TestSilentServerTimesOut(t *testing.T) {
 	rxe.CheckLeaks(t)
-	client, _, _ := dialed(t, cmtest.SCM, "--timeout 1s")
-	client.fails("timed out after 1s")
+	embed(t, "--json --timeout 200ms "+cmtest.SCM.NewHost(t).Address).fails("timed out after 200ms")
 }
 
 func TestSilentClientTimesOut(t *testing.T) {
@@ -228,9 +227,11 @@ func TestSilentClientTimesOut(t *testing.T) {
 	rxe.Require(t)
 	server := embed(t, "-p 0 --timeout 100ms")
 	ep, err := dial(t, cmtest.SCM, server, defaultPlan.encode())
-	cmtest.Check(t, err)
 	server.exits(exitFailure, "nothing came from the peer for 100ms")
-	if _, err := ep.Recv(cmtest.Context(t), nil); err == nil || err == io.EOF {
+	if err == nil { // else the server gave up before Dial had returned
+		_, err = ep.Recv(cmtest.Context(t), nil)
+	}
+	if err == nil || err == io.EOF {
 		t.Errorf("the client sees %v, and not a failure", err)
 	}
 }
