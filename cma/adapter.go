@@ -136,8 +136,10 @@ func (a *Adapter) where() string {
 // NewUD makes an endpoint for datagrams, by default with rdma_cm's Q_Key,
 // 0x01234567. [Adapter.DialUD] and [Request.AcceptUD] find its peers.
 func (a *Adapter) NewUD(cfg *ud.Config) (*ud.Endpoint, error) {
-	a.watchDevice()
-	u, err := a.base.NewUD(cfg, abi.CMUDQKey)
+	u, err := adapter.Do(context.Background(), a.base, func(context.Context) (*ud.Endpoint, error) {
+		a.watchDevice()
+		return a.base.NewUD(cfg, abi.CMUDQKey)
+	})
 	return u, opError("new UD endpoint", err)
 }
 

@@ -8,7 +8,8 @@ import (
 
 // watchDevice binds a cm_id to the device just to hear of its removal and of a
 // failover, on behalf of those that have none bound to it: UD endpoints and
-// wildcard listeners. That needs an address, so each of those tries again.
+// wildcard listeners. That needs an address, so each of those tries again, from
+// inside adapter.Do.
 func (a *Adapter) watchDevice() {
 	a.mu.Lock()
 	defer a.mu.Unlock()
