@@ -72,7 +72,7 @@ func TestAFailedListenSaysWhyAndLeavesNothing(t *testing.T) {
 		{"localhost:0", os.ErrInvalid, "loopback"},
 		{"[::1]:0", os.ErrInvalid, "loopback"},
 		{"192.0.2.1:0", syscall.EADDRNOTAVAIL, "not an address of port 1 of " + r.link.Name},
-		{cmtest.AnyPort(r.link.LinkLocal.WithZone("")), syscall.EINVAL, "needs its interface"},
+		{cmtest.AnyPort(r.link.LinkLocal.WithZone("")), os.ErrInvalid, "needs its interface"},
 	} {
 		checkError(t, errorOf(r.Listen(c.address)), c.want, c.text)
 	}

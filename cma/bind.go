@@ -77,8 +77,6 @@ func (a *Adapter) explainBind(addr netip.AddrPort, err error) error {
 	switch {
 	case errors.Is(err, unix.EACCES) && addr.Port() != 0 && addr.Port() < 1024:
 		return fmt.Errorf("%w: a port below 1024 needs CAP_NET_BIND_SERVICE", unix.EACCES)
-	case err == unix.EINVAL && ip.Is6() && ip.IsLinkLocalUnicast():
-		return fmt.Errorf("the link-local address %v needs its interface, as in [%v%%eth0]: %w", ip, ip, err)
 	case err != unix.EADDRNOTAVAIL && err != unix.ENODEV:
 		return err
 	}

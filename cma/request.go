@@ -124,8 +124,9 @@ func (r *Request) AcceptUD(ctx context.Context, u *ud.Endpoint, privateData []by
 		if err := a.base.CheckUD(u); err != nil {
 			return nil, err
 		}
-		field, fits := privateData, true
+		field := privateData
 		if qkey := u.LocalAddr().QKey(); qkey != abi.CMUDQKey {
+			var fits bool
 			if field, fits = withTrailer(privateData, MaxUDReplyData, u.LocalAddr()); !fits || !r.dialer.IsValid() {
 				return nil, fmt.Errorf("the Q_Key %#x needs a dialer of this package, and %d free bytes of private data each way: %w",
 					qkey, trailerSize, os.ErrInvalid)
