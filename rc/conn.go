@@ -124,7 +124,12 @@ func (c *Conn) Write(p []byte) (n int, err error) {
 // CloseWrite ends this side's stream, so that the peer reads [io.EOF] after the
 // last byte. Reading goes on. It does not block.
 func (c *Conn) CloseWrite() error {
-	return c.opError("close", c.await(func() (bool, error) { return true, c.sendFIN() }))
+	return c.opError("close", c.await(func() (bool, error) {
+		if c.sendFIN() != nil {
+			return true, c.e.report()
+		}
+		return true, nil
+	}))
 }
 
 func (c *Conn) sendFIN() error {

@@ -296,3 +296,14 @@ func TestReadAndWriteAllocateNothing(t *testing.T) {
 	check(t, a.Close())
 	check(t, echoed())
 }
+
+func TestCloseTellsOfAFINThatCouldNotBePosted(t *testing.T) {
+	eachStream(t, nil, func(t *testing.T, a, b *rc.Conn) {
+		check(t, b.Endpoint().Flush(cmtest.Context(t))) // its hello needs a's QP
+		check(t, a.Endpoint().LoseQP())
+		wantErr(t, a.Close(), net.ErrClosed, "not acknowledged")
+		if _, err := b.Read(make([]byte, 1)); err == nil || err == io.EOF {
+			t.Errorf("the peer read %v, want a failure", err)
+		}
+	})
+}

@@ -27,3 +27,6 @@ func (c *Conn) Look(p []byte) (sent, readable int, err error) {
 	})
 	return sent, readable, err
 }
+
+// LoseQP closes the QP behind the endpoint's back, so that its next post fails.
+func (e *Endpoint) LoseQP() error { return e.qp.Close() }

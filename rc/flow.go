@@ -146,8 +146,8 @@ func (c *Conn) postData(p []byte) (n int, err error) {
 	if count == 0 {
 		return 0, nil
 	}
-	if err := c.e.ring(requests[:count]...); err != nil {
-		return 0, err
+	if c.e.ring(requests[:count]...) != nil {
+		return 0, c.e.report()
 	}
 	return n, nil
 }

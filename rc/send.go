@@ -80,7 +80,9 @@ func (e *Endpoint) whenSendable(ctx context.Context, post func() (bool, error)) 
 			return err != nil
 		}
 		if e.sq.room() > 0 {
-			done, err = post()
+			if done, err = post(); err != nil {
+				err = e.report()
+			}
 		}
 		return done
 	}); waitErr != nil {

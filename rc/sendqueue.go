@@ -123,12 +123,13 @@ func (r *stagingRing) take(n int) Buffer {
 }
 
 // ring posts requests that have been entered, with one doorbell and one
-// completion. It needs e.mu. A failure ends the connection.
+// completion. It needs e.mu. A failure ends the connection; whoever passes it
+// on to a caller must report it.
 func (e *Endpoint) ring(requests ...uverbs.SendRequest) error {
 	requests[len(requests)-1].Flags |= uverbs.SendSignaled
 	if err := e.qp.PostSend(requests...); err != nil {
 		e.end(err, false)
-		return e.report()
+		return e.failure
 	}
 	return nil
 }
