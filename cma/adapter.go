@@ -119,6 +119,9 @@ func (a *Adapter) Port() int { return a.base.Port }
 // DefaultGID returns the source GID that is chosen now when neither a route nor
 // a peer calls for another. A dial to localhost goes to its address.
 func (a *Adapter) DefaultGID() (uverbs.GIDEntry, error) {
+	if err := a.base.GIDs.CheckPort(); err != nil {
+		return uverbs.GIDEntry{}, opError("choose a GID", err)
+	}
 	entry, err := a.base.GIDs.Pick(route.Want{})
 	return entry, opError("choose a GID", err)
 }

@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/purerdma/purerdma/internal/abi"
+	"github.com/purerdma/purerdma/internal/route"
 	"github.com/purerdma/purerdma/uverbs"
 )
 
@@ -82,11 +83,19 @@ func (a *Adapter) explainBind(addr netip.AddrPort, err error) error {
 	}
 	// The kernel says "not available" also when a wildcard is in the way.
 	entries, _ := a.base.Device.GIDs(a.base.Port) // without them, no address is ours
-	ours := ip.IsUnspecified() || slices.ContainsFunc(entries, func(e uverbs.GIDEntry) bool { return e.GID == ip.As16() })
-	if ours && err == unix.EADDRNOTAVAIL {
+	i := slices.IndexFunc(entries, func(e uverbs.GIDEntry) bool { return e.GID == ip.As16() })
+	if i >= 0 && !route.Owned(entries[i]) {
+		return a.otherNamespace(entries[i].GID)
+	}
+	if (ip.IsUnspecified() || i >= 0) && err == unix.EADDRNOTAVAIL {
 		return unix.EADDRINUSE
 	}
 	return a.notOurs(ip)
+}
+
+func (a *Adapter) otherNamespace(gid uverbs.GID) error {
+	return fmt.Errorf("%s has the GID %v, but this network namespace lacks that address, which rdma_cm needs; "+
+		"use the host's network (`--network host`), or scm: %w", a.where(), gid, unix.EADDRNOTAVAIL)
 }
 
 func (a *Adapter) notOurs(ip netip.Addr) error {

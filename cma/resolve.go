@@ -1,6 +1,7 @@
 package cma
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -65,6 +66,9 @@ func (a *Adapter) ends(addr netip.AddrPort) (from, to abi.Sockaddr, err error) {
 	// RoCE has no loopback interface, but a port can reach its own address.
 	if addr.Addr().IsLoopback() {
 		own, err := a.base.GIDs.Pick(route.Want{})
+		if err == nil && !route.Owned(own) {
+			err = cmp.Or(a.base.GIDs.CheckPort(), a.otherNamespace(own.GID))
+		}
 		return gidSockaddr(own, 0), gidSockaddr(own, addr.Port()), err
 	}
 	if a.base.GIDs.Index != nil {
