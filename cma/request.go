@@ -184,10 +184,7 @@ func (r *Request) kind() cr.QPType {
 
 // claim checks an answer, and takes the right to give it.
 func (r *Request) claim(kind cr.QPType, privateData []byte, limit int) error {
-	if kind != r.kind() {
-		return fmt.Errorf("the request is for %v, not %v; see IsUD: %w", r.kind(), kind, os.ErrInvalid)
-	}
-	if err := adapter.CheckPrivateData(privateData, limit); err != nil {
+	if err := adapter.CheckAnswer(r.kind(), kind, privateData, limit); err != nil {
 		return err
 	}
 	if !r.settled.CompareAndSwap(nil, &errAnswered) {

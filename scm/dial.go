@@ -21,11 +21,7 @@ import (
 // returns. ctx bounds the handshake, not the connection. A refusal gives a
 // [RejectError].
 func (a *Adapter) Dial(ctx context.Context, address string, privateData []byte, cfg *rc.Config) (*rc.Endpoint, error) {
-	ep, err := adapter.Do(ctx, a.base, func(ctx context.Context) (*rc.Endpoint, error) {
-		p, err := rc.Prepare(a.base.PD, a.base.Port, cfg)
-		if err != nil {
-			return nil, err
-		}
+	ep, err := a.base.Dial(ctx, cfg, func(ctx context.Context, p *rc.Prepared) (*rc.Endpoint, error) {
 		return a.dialRC(ctx, p, address, privateData)
 	})
 	return ep, dialError(address, err)
@@ -34,13 +30,7 @@ func (a *Adapter) Dial(ctx context.Context, address string, privateData []byte, 
 // DialPrepared is [Adapter.Dial] for an endpoint that rc.Prepare has made ahead
 // of time on the adapter's PD and port. It takes p over, even if it fails.
 func (a *Adapter) DialPrepared(ctx context.Context, p *rc.Prepared, address string, privateData []byte) (*rc.Endpoint, error) {
-	if p != nil {
-		defer p.Close()
-	}
-	ep, err := adapter.Do(ctx, a.base, func(ctx context.Context) (*rc.Endpoint, error) {
-		if err := a.base.CheckPrepared(p); err != nil {
-			return nil, err
-		}
+	ep, err := a.base.DialPrepared(ctx, p, func(ctx context.Context, p *rc.Prepared) (*rc.Endpoint, error) {
 		return a.dialRC(ctx, p, address, privateData)
 	})
 	return ep, dialError(address, err)

@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"net"
-	"os"
 	"sync/atomic"
 
 	"github.com/purerdma/purerdma/cr"
@@ -123,10 +122,7 @@ func answer[T any](ctx context.Context, r *Request, kind cr.QPType, privateData 
 
 // claim checks an answer, and takes the right to give it.
 func (r *Request) claim(kind cr.QPType, privateData []byte) error {
-	if kind != r.told.Type {
-		return fmt.Errorf("the request is for %v, not %v; see IsUD: %w", r.told.Type, kind, os.ErrInvalid)
-	}
-	if err := adapter.CheckPrivateData(privateData, MaxPrivateData); err != nil {
+	if err := adapter.CheckAnswer(r.told.Type, kind, privateData, MaxPrivateData); err != nil {
 		return err
 	}
 	if r.answered.Swap(true) {

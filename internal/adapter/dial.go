@@ -33,11 +33,35 @@ func TryEach[T any](ctx context.Context, address string, try func(netip.AddrPort
 	return none, first
 }
 
-// DialStream prepares a stream's endpoint, has dial connect it, and starts the
-// stream. dial takes the Prepared over.
-func (b *Base) DialStream(ctx context.Context, cfg *rc.StreamConfig,
-	dial func(context.Context, *rc.Prepared) (*rc.Endpoint, error),
-) (net.Conn, error) {
+// Dialer is a manager's handshake. It takes the Prepared over.
+type Dialer func(context.Context, *rc.Prepared) (*rc.Endpoint, error)
+
+// Dial prepares an endpoint, and has dial connect it.
+func (b *Base) Dial(ctx context.Context, cfg *rc.Config, dial Dialer) (*rc.Endpoint, error) {
+	return Do(ctx, b, func(ctx context.Context) (*rc.Endpoint, error) {
+		p, err := rc.Prepare(b.PD, b.Port, cfg)
+		if err != nil {
+			return nil, err
+		}
+		return dial(ctx, p)
+	})
+}
+
+// DialPrepared checks p, and has dial connect it. It takes p over, even if it fails.
+func (b *Base) DialPrepared(ctx context.Context, p *rc.Prepared, dial Dialer) (*rc.Endpoint, error) {
+	if p != nil {
+		defer p.Close()
+	}
+	return Do(ctx, b, func(ctx context.Context) (*rc.Endpoint, error) {
+		if err := b.CheckPrepared(p); err != nil {
+			return nil, err
+		}
+		return dial(ctx, p)
+	})
+}
+
+// DialStream prepares a stream's endpoint, has dial connect it, and starts the stream.
+func (b *Base) DialStream(ctx context.Context, cfg *rc.StreamConfig, dial Dialer) (net.Conn, error) {
 	return Do(ctx, b, func(ctx context.Context) (net.Conn, error) {
 		p, err := rc.PrepareStream(b.PD, b.Port, cfg)
 		if err != nil {
@@ -98,4 +122,12 @@ func CheckPrivateData(data []byte, limit int) error {
 		return fmt.Errorf("%d bytes of private data, and the limit is %d: %w", len(data), limit, os.ErrInvalid)
 	}
 	return nil
+}
+
+// CheckAnswer refuses an answer that does not suit its request.
+func CheckAnswer(request, answer cr.QPType, privateData []byte, limit int) error {
+	if answer != request {
+		return fmt.Errorf("the request is for %v, not %v; see IsUD: %w", request, answer, os.ErrInvalid)
+	}
+	return CheckPrivateData(privateData, limit)
 }
