@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"log/slog"
+	"os"
 	"time"
 )
 
@@ -43,10 +44,10 @@ func (c *Config) withDefaults() (Config, error) {
 		cfg = *c
 	}
 	if cfg.HandshakeTimeout < 0 {
-		return Config{}, fmt.Errorf("cr: HandshakeTimeout %v is negative", cfg.HandshakeTimeout)
+		return Config{}, fmt.Errorf("cr: HandshakeTimeout %v is negative: %w", cfg.HandshakeTimeout, os.ErrInvalid)
 	}
 	if cfg.MaxPending < 0 {
-		return Config{}, fmt.Errorf("cr: MaxPending %d is negative", cfg.MaxPending)
+		return Config{}, fmt.Errorf("cr: MaxPending %d is negative: %w", cfg.MaxPending, os.ErrInvalid)
 	}
 	cfg.HandshakeTimeout = cmp.Or(cfg.HandshakeTimeout, 20*time.Second)
 	cfg.MaxPending = cmp.Or(cfg.MaxPending, 1024)

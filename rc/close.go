@@ -40,7 +40,8 @@ func (e *Endpoint) end(cause error, clean bool) {
 }
 
 // Abort breaks the connection at once. Calls fail with an error that wraps
-// ErrAborted and cause, and the peer sees a failure. Close is still needed.
+// ErrAborted and cause, and the peer sees a failure, as far as its connection
+// manager can tell one: see [ErrPeerLost]. Close is still needed.
 func (e *Endpoint) Abort(cause error) {
 	if cause == nil {
 		e.fail(ErrAborted)
@@ -108,8 +109,8 @@ func (e *Endpoint) Flush(ctx context.Context) error {
 // made. Blocked and later calls fail with [net.ErrClosed].
 //
 // It returns an error if accepted messages did not arrive and no call has said
-// so; the peer then sees a failure and not io.EOF. Later calls of Close wait
-// for the first, and return nil.
+// so, unless the peer closed first; the peer then sees what it does after
+// [Endpoint.Abort]. Later calls of Close wait for the first, and return nil.
 func (e *Endpoint) Close() (err error) {
 	e.closeOnce.Do(func() {
 		err = opError("close", errors.Join(e.linger(), e.free()))

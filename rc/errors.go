@@ -15,7 +15,8 @@ var (
 	// Recv and Read say io.EOF instead.
 	ErrPeerClosed = errors.New("peer closed the connection")
 	// ErrPeerLost means that the peer crashed, gave the connection up after a
-	// failure, or can no longer be reached by the connection manager.
+	// failure, or can no longer be reached by the connection manager. Package
+	// cma cannot tell the first two from a close, and says ErrPeerClosed.
 	ErrPeerLost = errors.New("peer lost")
 	// ErrUnreachable means that RDMA packets to the peer go unanswered.
 	ErrUnreachable = errors.New("no answer on the RDMA path")

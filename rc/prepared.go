@@ -103,7 +103,7 @@ func (e *Endpoint) buildQueues() (err error) {
 	}
 	const cellBytes = cellCount * cellSize
 	size, page := cellBytes+buffers*c.MaxMessage+staging, os.Getpagesize()
-	// Go aligns whole pages to a page, so none is pinned for a few bytes.
+	// Go aligns whole pages of 4 KiB, so that none is pinned for a few bytes.
 	if e.slab, err = e.pd.Register(make([]byte, (size+page-1)/page*page), uverbs.AccessLocalWrite); err != nil {
 		return err
 	}

@@ -20,7 +20,8 @@ type Region struct {
 
 // Register makes a Region of buf, a slice or a mapping of the caller's own, for
 // every endpoint on pd. buf stays pinned until the Region is closed. A
-// read-only mapping gives a Region that can only be sent or written from.
+// read-only mapping gives a Region that can only be sent or written from;
+// Linux 6.1 refuses one that is also shared.
 func Register(pd *uverbs.PD, buf []byte) (*Region, error) {
 	mr, err := register(pd, buf, uverbs.AccessLocalWrite)
 	writable := err == nil

@@ -107,6 +107,9 @@ func (pd *PD) NewAH(path Path) (*AH, error) {
 		})
 		return err
 	})
+	if errors.Is(err, unix.EINVAL) { // which is all that rxe says when it has run out
+		err = fmt.Errorf("%w, for a bad path or because all %d AHs of the device are in use", err, d.attr.MaxAH)
+	}
 	if err != nil {
 		return nil, d.explainPath(&path, err)
 	}

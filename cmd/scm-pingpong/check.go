@@ -276,10 +276,6 @@ func transfer(ctx context.Context, o *options, m mode) transferReport {
 	p := defaultPlan
 	p.mode, p.iters, p.timeout = m, 10, o.plan.timeout
 	c := newClient(p)
-	err := c.runSelf(ctx, o)
-	if errors.Is(err, unix.ENETUNREACH) || errors.Is(err, unix.EADDRNOTAVAIL) {
-		err = fmt.Errorf("%w; the handshake needs a local address: run `ip link set lo up`", err)
-	}
-	r := c.result(o.manager, err)
+	r := c.result(o.manager, c.runSelf(ctx, o))
 	return transferReport{r.CM, r.Transport, r.Verified, r.RTT.P50, r.Error}
 }

@@ -3,6 +3,7 @@ package adapter
 import (
 	"container/list"
 	"context"
+	"io"
 	"net"
 	"sync"
 	"time"
@@ -177,15 +178,20 @@ func (l *streamListener[R]) Close() (err error) {
 		l.stop()
 		err = l.inner.Close()
 		l.workers.Wait()
-		for {
-			select {
-			case conn := <-l.ready:
-				_ = conn.Close() // nobody has written to it
-			default:
-				l.child.Disown()
-				return
-			}
-		}
+		_ = closeAll(l.unaccepted()) // nobody has written to them
+		l.child.Disown()
 	})
 	return err
+}
+
+// unaccepted empties the backlog, which a late Accept may be taking from too.
+func (l *streamListener[R]) unaccepted() (conns []io.Closer) {
+	for {
+		select {
+		case conn := <-l.ready:
+			conns = append(conns, conn)
+		default:
+			return conns
+		}
+	}
 }
