@@ -26,7 +26,7 @@ type Endpoint struct {
 	stream    *Conn // nil unless it carries one
 
 	// Callers that wait for room to send, and for a message, queue here.
-	sendGate, recvGate gate.Gate
+	sendGate, recvGate *gate.Gate
 
 	closeOnce sync.Once
 	// registering is read-held while a Region or Grant is made. It comes before mu.
@@ -85,7 +85,7 @@ func (e *Endpoint) Info() Info {
 
 // await returns once try has returned true, or with ctx's error. try runs under
 // e.mu with all completions recorded, and must return true if e.failure is set.
-func (e *Endpoint) await(ctx context.Context, queue gate.Gate, try func() bool) error {
+func (e *Endpoint) await(ctx context.Context, queue *gate.Gate, try func() bool) error {
 	return queue.Wait(ctx, e.cq, e.cfg.Wait, func() bool {
 		e.mu.Lock()
 		e.progress()

@@ -12,12 +12,8 @@ import (
 // receives, and one for each byte of the peer's ring. The last frame credit is
 // kept for a frame that returns many, so the two sides cannot both run dry.
 
-const (
-	// Slots of the send queue that data leaves to a credit frame and the FIN.
-	creditReserve, finReserve = 1, 1
-	// The most frames to a doorbell: two, and one more for the ring's end.
-	framesPerDoorbell = 3
-)
+// Slots of the send queue that data leaves to a credit frame and the FIN.
+const creditReserve, finReserve = 1, 1
 
 // inbound is the ring that the peer writes to. Its counters only grow.
 type inbound struct {
@@ -119,34 +115,25 @@ func (c *Conn) postEmpty(flags header) error {
 	return c.e.ring(r)
 }
 
-// postData sends as much of p as the credits allow, and returns how much.
-func (c *Conn) postData(p []byte) (n int, err error) {
-	out, q := &c.out, &c.e.sq
-	var requests [framesPerDoorbell]uverbs.SendRequest
-	count := 0
-	for ; count < len(requests) && n < len(p) && out.frames > 1 && q.room() > creditReserve+finReserve; count++ {
-		size := out.peer.size
-		// Half the staging ring, so that one half fills while the other travels.
-		length := min(len(p)-n, size-int(out.sent-out.credited), size-int(out.sent%uint64(size)), c.cfg.WriteBuffer/2)
-		if length == 0 || length > inlineSize && length > q.staging.largest() {
-			break
-		}
-		r := &requests[count]
-		c.frame(r, 0)
-		if length <= inlineSize {
-			requests[count].Inline = p[n : n+length]
-			q.enter(r, Buffer{})
-		} else {
-			q.enterCopy(r, p[n:n+length])
-		}
-		out.frames--
-		out.sent += uint64(length)
-		n += length
-	}
-	if count == 0 {
+// postData sends the next frame of p, if the credits allow, and returns its length.
+func (c *Conn) postData(p []byte) (int, error) {
+	out, q, size := &c.out, &c.e.sq, c.out.peer.size
+	// Half the staging ring, so that one half fills while the other travels.
+	n := min(len(p), size-int(out.sent-out.credited), size-int(out.sent%uint64(size)), c.cfg.WriteBuffer/2)
+	if n == 0 || out.frames <= 1 || q.room() <= creditReserve+finReserve || n > inlineSize && n > q.staging.largest() {
 		return 0, nil
 	}
-	if c.e.ring(requests[:count]...) != nil {
+	var r uverbs.SendRequest
+	c.frame(&r, 0)
+	if n <= inlineSize {
+		r.Inline = p[:n]
+		q.enter(&r, Buffer{})
+	} else {
+		q.enterCopy(&r, p[:n])
+	}
+	out.frames--
+	out.sent += uint64(n)
+	if c.e.ring(r) != nil {
 		return 0, c.e.report()
 	}
 	return n, nil

@@ -31,7 +31,7 @@ type Endpoint struct {
 	conn  PacketConn
 
 	// Callers that wait for room to send, and for a datagram, queue here.
-	sendGate, recvGate gate.Gate
+	sendGate, recvGate *gate.Gate
 
 	closeOnce sync.Once
 
@@ -165,7 +165,7 @@ func (e *Endpoint) drop() {
 
 // await returns once try has returned true, or with ctx's error. try runs under
 // e.mu with all completions recorded, and must return true if e.failure is set.
-func (e *Endpoint) await(ctx context.Context, queue gate.Gate, try func() bool) error {
+func (e *Endpoint) await(ctx context.Context, queue *gate.Gate, try func() bool) error {
 	return queue.Wait(ctx, e.cq, e.cfg.Wait, func() bool {
 		e.mu.Lock()
 		e.progress()

@@ -4,12 +4,14 @@ import (
 	"context"
 	"runtime"
 	"sync/atomic"
+
+	"golang.org/x/sys/unix"
 )
 
 // A spin is measured in looks at the ring and not by the clock, which can cost
 // more than a round trip, and so it scales with the speed of the machine.
 const (
-	looksPerRound = 64
+	looksPerRound = 128
 	spinRounds    = 128
 
 	// After this many spins in vain a CQ's waiters sleep at once, but for one
@@ -61,14 +63,12 @@ func (s *spin) until(ctx context.Context, cq *CQ, seen uint64) bool {
 	defer spinners.Add(-1)
 	for s.mode == WaitPoll || s.rounds < spinRounds {
 		s.rounds++
-		for range looksPerRound {
-			if cq.changed(seen) {
-				return true
-			}
-		}
-		if ctx.Err() != nil {
+		if cq.watch(seen, looksPerRound) || ctx.Err() != nil {
 			return true
 		}
+		// What we wait for may need this very CPU: Linux 6.12's rxe works in
+		// kernel threads, which a spinning thread keeps waiting for their turn.
+		_, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0)
 		if s.rounds%spinRounds == 0 {
 			processors.Store(int32(runtime.GOMAXPROCS(0)))
 		}

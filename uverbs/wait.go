@@ -84,17 +84,17 @@ func (cq *CQ) WaitUntil(ctx context.Context, mode WaitMode, done func() bool) er
 	}
 }
 
-// changed reports whether there is anything new for a waiter to look at.
-func (cq *CQ) changed(seen uint64) bool {
-	if cq.changes.Load() != seen {
-		return true
+// watch looks a number of times for anything new, and reports whether it found it.
+func (cq *CQ) watch(seen uint64, looks int) (found bool) {
+	// Whoever holds the lock will move changes if it takes anything.
+	if cq.mu.TryLock() {
+		found = cq.ring == nil
+		for i := 0; i < looks && !found; i++ {
+			found = cq.ring.Pending()
+		}
+		cq.mu.Unlock()
 	}
-	if !cq.mu.TryLock() {
-		return false // whoever holds it will move changes if it takes anything
-	}
-	pending := cq.ring == nil || cq.ring.Pending()
-	cq.mu.Unlock()
-	return pending
+	return found || cq.changes.Load() != seen
 }
 
 // sleep arms the CQ and parks until something changes or ctx ends.

@@ -51,8 +51,8 @@ func TestWaitQueuesOnlyIfItMust(t *testing.T) {
 	}
 	cancel()
 	for done, want := range map[bool]error{true: nil, false: context.Canceled} {
-		if err := g.Wait(ctx, nil, 0, func() bool { return done }); err != want || len(g) != 1 {
-			t.Errorf("with done %v: got %v and %d holders", done, err, len(g))
+		if err := g.Wait(ctx, nil, 0, func() bool { return done }); err != want || len(g.turn) != 1 {
+			t.Errorf("with done %v: got %v and %d holders", done, err, len(g.turn))
 		}
 	}
 }
