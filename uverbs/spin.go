@@ -14,6 +14,13 @@ const (
 	looksPerRound = 128
 	spinRounds    = 128
 
+	// A CQ whose waits end within this many rounds spins through them without a
+	// system call.
+	quickRounds = 12
+
+	// What a turn in the run queue counts for, so that a crowd spins for less.
+	turnRounds = 3
+
 	// After this many spins in vain a CQ's waiters sleep at once, but for one
 	// wait in probeEvery, which finds out whether traffic has picked up.
 	missesAllowed = 4
@@ -28,7 +35,10 @@ var (
 )
 
 // spinHistory is how spinning on one CQ has fared.
-type spinHistory struct{ misses atomic.Uint32 }
+type spinHistory struct {
+	misses atomic.Uint32
+	quick  atomic.Bool // the last spin ended within quickRounds
+}
 
 // spin is one wait's allowance.
 type spin struct {
@@ -43,8 +53,14 @@ func (h *spinHistory) start(mode WaitMode) spin {
 }
 
 func (s *spin) succeeded() {
-	if s.rounds > 0 && !s.over && s.history.misses.Load() != 0 {
+	if s.rounds == 0 || s.over {
+		return
+	}
+	if s.history.misses.Load() != 0 {
 		s.history.misses.Store(0)
+	}
+	if quick := s.rounds <= quickRounds; s.history.quick.Load() != quick {
+		s.history.quick.Store(quick)
 	}
 }
 
@@ -68,14 +84,17 @@ func (s *spin) until(ctx context.Context, cq *CQ, seen uint64) bool {
 		}
 		// What we wait for may need this very CPU: Linux 6.12's rxe works in
 		// kernel threads, which a spinning thread keeps waiting for their turn.
-		_, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0)
-		if s.rounds%spinRounds == 0 {
+		if s.rounds > quickRounds || !s.history.quick.Load() {
+			_, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0)
+		}
+		if s.rounds%spinRounds >= spinRounds-1-turnRounds {
 			processors.Store(int32(runtime.GOMAXPROCS(0)))
 		}
 		// While a P is free, other goroutines run there, and yielding would
 		// only wake a thread for nothing.
 		if spinners.Load() >= processors.Load() {
 			runtime.Gosched()
+			s.rounds += turnRounds
 		}
 	}
 	return s.giveUp()

@@ -74,7 +74,7 @@ func (a *actor) idleLoad(ctx context.Context, endpoints []*rc.Endpoint) (load fl
 			return nil
 		})
 	}()
-	time.Sleep(a.duration / 2)
+	time.Sleep(2 * a.duration)
 	var before, after unix.Timespec
 	err = unix.ClockGettime(unix.CLOCK_PROCESS_CPUTIME_ID, &before)
 	start := time.Now()
