@@ -74,7 +74,7 @@ func wantOpError(t *testing.T, err error, op string, target error) {
 
 func TestConnPassesNettest(t *testing.T) {
 	eachHost(t, func(t *testing.T, _ context.Context, h *cmtest.Host) {
-		for round := range soak(2, 30) {
+		for round := range cmtest.Scale(2, 30) {
 			nettest.TestConn(t, func() (net.Conn, net.Conn, func(), error) {
 				a, b := h.StreamPair(t, []*rc.StreamConfig{nil, smallStream}[round%2])
 				return a, b, func() { a.Close(); b.Close() }, nil
@@ -184,7 +184,7 @@ func TestCloseWakesEveryoneAndFailsLaterCalls(t *testing.T) {
 
 func TestBothSidesMayCloseAtOnce(t *testing.T) {
 	eachHost(t, func(t *testing.T, _ context.Context, h *cmtest.Host) {
-		for range soak(10, 500) {
+		for range cmtest.Scale(10, 500) {
 			a, b := streamPair(t, h, tinyStream)
 			check(t, together(2, func(i int) error { return []*rc.Conn{a, b}[i].Close() }))
 		}

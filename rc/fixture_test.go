@@ -6,7 +6,6 @@ import (
 	"errors"
 	"io"
 	"math/rand/v2"
-	"os"
 	"slices"
 	"strings"
 	"sync"
@@ -23,14 +22,6 @@ func TestMain(m *testing.M) { rxe.Main(m) }
 const anyAccess = rc.RemoteRead | rc.RemoteWrite | rc.RemoteAtomic
 
 var check = cmtest.Check
-
-// soak chooses between a test's usual size and its long one.
-func soak(usual, long int) int {
-	if os.Getenv("PURERDMA_SOAK") != "" {
-		return long
-	}
-	return usual
-}
 
 // eachHost runs test once for each connection manager.
 func eachHost(t *testing.T, test func(t *testing.T, ctx context.Context, h *cmtest.Host)) {

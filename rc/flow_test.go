@@ -67,7 +67,7 @@ func TestBothSidesCanWriteAtOnce(t *testing.T) {
 			check(t, err)
 			ends := []*rc.Conn{a.(*rc.Conn), b.(*rc.Conn)}
 			check(t, together(2, func(i int) error {
-				return transfer(ends[i], ends[1-i], i, c.total*soak(1, 50), c.maxShift, 777<<(6*i))
+				return transfer(ends[i], ends[1-i], i, c.total*cmtest.Scale(1, 50), c.maxShift, 777<<(6*i))
 			}))
 		}
 	})
@@ -136,7 +136,7 @@ func (p *puppet) step(write, read int) bool {
 
 func TestNoScheduleDeadlocksTheCredits(t *testing.T) {
 	_, h := oneHost(t)
-	for seed := range soak(4, 300) {
+	for seed := range cmtest.Scale(4, 300) {
 		random := rand.New(rand.NewPCG(uint64(seed), 1))
 		a, b := streamPair(t, h, tinyStream)
 		there, back := noise(seed, 60_000), noise(seed+1, 60_000)

@@ -157,7 +157,7 @@ func TestClientsThatAreNoStreamsDoNotEndServe(t *testing.T) {
 func TestAClientThatSendsNoHelloHoldsUpNobodyAndTimesOut(t *testing.T) {
 	eachHost(t, func(t *testing.T, ctx context.Context, h *cmtest.Host) {
 		patient := listenStream(t, h, &rc.StreamConfig{HelloTimeout: time.Hour})
-		for range soak(5, 140) { // more than the listener starts at once, if there is time
+		for range cmtest.Scale(5, 140) { // more than the listener starts at once, if there is time
 			check(t, errOf(h.Dial(ctx, patient.Addr().String(), nil, nil)))
 		}
 		good, err := h.DialStream(ctx, patient.Addr().String(), nil)

@@ -57,7 +57,7 @@ func wantDescribed(t *testing.T, got, want rc.Message) {
 
 func TestEachMessageOfManySendersReachesOneOfManyReceivers(t *testing.T) {
 	const workers = 8
-	each := soak(60, 2000)
+	each := cmtest.Scale(60, 2000)
 	message := func(id int) []byte {
 		return append(binary.BigEndian.AppendUint32(nil, uint32(id)), noise(id, id*131%4000)...)
 	}

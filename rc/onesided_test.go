@@ -113,7 +113,7 @@ func TestReadsAndWritesFromManyGoroutinesShareASmallQueue(t *testing.T) {
 		all := register(t, a, make([]byte, callers*size))
 		check(t, together(callers, func(w int) error {
 			buf, err := all.Slice(w*size, size)
-			for i := 0; i < soak(10, 500) && err == nil; i++ {
+			for i := 0; i < cmtest.Scale(10, 500) && err == nil; i++ {
 				data := noise(w+i*callers, size)
 				copy(buf.Bytes(), data)
 				err = a.Write(ctx, buf, remote, w*size)

@@ -6,7 +6,6 @@ import (
 	"encoding/binary"
 	"io"
 	"math/rand/v2"
-	"os"
 	"testing"
 	"time"
 
@@ -75,10 +74,7 @@ func TestEveryOperationSurvivesLoss(t *testing.T) {
 }
 
 func TestStreamSurvivesLoss(t *testing.T) {
-	size := 1 << 20
-	if os.Getenv("PURERDMA_SOAK") == "1" {
-		size = 64 << 20
-	}
+	size := cmtest.Scale(1<<20, 64<<20)
 	rxe.CheckLeaks(t)
 	peer := rxe.RequirePeer(t)
 	conn := startServer(peer, cmtest.SCM).dialStream(t, openWire(t, peer, cmtest.SCM), digest, nil)
