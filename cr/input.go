@@ -5,6 +5,8 @@ import (
 	"log/slog"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/purerdma/purerdma/internal/abi/sockcall"
 )
 
 // step is how the poller acts on a record. It runs f under r.mu, and reports a
@@ -38,7 +40,7 @@ func (r *Record) socketReady() {
 		return
 	}
 	var buf [256]byte // holds all that a peer may ever send
-	n, err := unix.Read(r.fd, buf[:])
+	n, err := sockcall.Read(r.fd, buf[:])
 	switch {
 	case n > 0:
 		r.in = append(r.in, buf[:n]...)

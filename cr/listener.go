@@ -8,10 +8,11 @@ import (
 	"net/netip"
 	"os"
 	"sync"
-	"syscall"
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/purerdma/purerdma/internal/abi/sockcall"
 )
 
 // retryInterval is how often a listener that can take no connection looks again.
@@ -180,7 +181,7 @@ func (l *Listener) accept() error {
 	if l.closed {
 		return nil
 	}
-	fd, sa, err := syscall.Accept4(l.fd, socketFlags)
+	fd, sa, err := sockcall.Accept(l.fd, socketFlags)
 	switch err {
 	case nil:
 	case unix.EAGAIN, unix.EINTR, unix.ECONNABORTED:

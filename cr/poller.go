@@ -11,6 +11,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/purerdma/purerdma/internal/abi/sockcall"
 )
 
 // Poller is one goroutine and one epoll descriptor that serve any number of
@@ -146,7 +148,7 @@ func (p *Poller) run(conn syscall.RawConn) {
 	)
 	poll := func(uintptr) bool {
 		for {
-			if n, pollErr = unix.EpollWait(p.epfd, events[:], 0); pollErr != unix.EINTR {
+			if n, pollErr = sockcall.Ready(p.epfd, events[:]); pollErr != unix.EINTR {
 				return n != 0
 			}
 		}

@@ -13,6 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/purerdma/purerdma/internal/abi/sockcall"
 	"github.com/purerdma/purerdma/internal/zone"
 )
 
@@ -56,7 +57,7 @@ func dialSocket(remote netip.AddrPort) (fd int, local netip.AddrPort, err error)
 	if err != nil {
 		return noSocket, local, err
 	}
-	if err = syscall.Connect(fd, sa); err == nil || err == unix.EINPROGRESS {
+	if err = sockcall.Connect(fd, sa); err == nil || err == unix.EINPROGRESS {
 		local, err = localAddr(fd)
 	} else {
 		err = os.NewSyscallError("connect", err)
@@ -113,7 +114,7 @@ type option struct{ level, name, value int }
 
 func setOptions(fd int, options ...option) error {
 	for _, o := range options {
-		if err := unix.SetsockoptInt(fd, o.level, o.name, o.value); err != nil {
+		if err := sockcall.SetOption(fd, o.level, o.name, o.value); err != nil {
 			return os.NewSyscallError("setsockopt", err)
 		}
 	}
@@ -141,7 +142,7 @@ func keepAliveOptions(limit time.Duration) []option {
 // fits the smallest socket buffer, so EAGAIN means that TCP is still
 // connecting.
 func send(fd int, b []byte) error {
-	n, err := unix.SendmsgN(fd, b, nil, nil, unix.MSG_NOSIGNAL)
+	n, err := sockcall.Send(fd, b)
 	if err == nil && n < len(b) {
 		return io.ErrShortWrite
 	}

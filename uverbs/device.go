@@ -57,6 +57,7 @@ type Device struct {
 	closeErr  error
 
 	registry registry
+	lastPath knownPath
 }
 
 // Open opens the named device. An empty name means the only usable one; if

@@ -106,7 +106,7 @@ func (qp *QP) Modify(attr QPAttr, mask QPMask) error {
 		if mask&AttrState != 0 && attr.State == StateReset {
 			err = qp.reset(&change)
 		} else {
-			err = qp.obj.dev.conn.ModifyQP(&change)
+			err = qp.advance(&change, &attr, mask)
 		}
 		if err != nil {
 			if illegal := qp.diagnose(attr.State, mask); illegal != nil {
@@ -129,12 +129,24 @@ func (qp *QP) Modify(attr QPAttr, mask QPMask) error {
 	return err
 }
 
+// advance sends a change, past the Go scheduler if the kernel will not wait. On
+// the way up to RTS only a neighbour that has to be asked can make it.
+func (qp *QP) advance(change *abi.QPChange, attr *QPAttr, mask QPMask) error {
+	d, hasPath := qp.obj.dev, mask&AttrPath != 0
+	brief := mask&AttrState != 0 && attr.State <= StateRTS && (!hasPath || d.lastPath.covers(change.Dest))
+	err := d.conn.ModifyQP(change, brief)
+	if hasPath && err == nil {
+		d.lastPath.remember(change.Dest)
+	}
+	return err
+}
+
 func (qp *QP) reset(change *abi.QPChange) error {
 	defer qp.lockRings()()
 	// Twice, because Linux 6.12's rxe notes where its next send stands before
 	// it drops the queued ones, and would later run their emptied slots.
 	for range 2 {
-		if err := qp.obj.dev.conn.ModifyQP(change); err != nil {
+		if err := qp.obj.dev.conn.ModifyQP(change, false); err != nil {
 			return err
 		}
 	}

@@ -24,6 +24,8 @@ type command struct {
 	attrs  [maxAttrs]ioctlAttr
 	arena  [arenaSize]byte
 
+	// brief says that the kernel will not wait; see Trigger.Fire.
+	brief   bool
 	used    int
 	outputs []output
 	pins    runtime.Pinner
@@ -44,7 +46,7 @@ func newCommand(driver DriverID, object Object, m method) *command {
 func (c *command) release() {
 	clear(c.arena[:c.used])
 	clear(c.outputs)
-	c.used, c.outputs = 0, c.outputs[:0]
+	c.brief, c.used, c.outputs = false, 0, c.outputs[:0]
 	c.pins.Unpin()
 	commands.Put(c)
 }
@@ -138,16 +140,11 @@ func (c *command) write(fd int, message []byte) error {
 }
 
 func (c *command) call(trap, a1, a2, a3 uintptr) error {
-	for {
-		switch _, _, errno := unix.Syscall(trap, a1, a2, a3); errno {
-		case 0:
-			for _, o := range c.outputs {
-				copy(o.dst, o.src)
-			}
-			return nil
-		case unix.EINTR:
-		default:
-			return errno
-		}
+	if errno := fire(c.brief, trap, a1, a2, a3); errno != 0 {
+		return errno
 	}
+	for _, o := range c.outputs {
+		copy(o.dst, o.src)
+	}
+	return nil
 }

@@ -94,8 +94,13 @@ func (c *Conn) create(object Object, m method, id attrID, build func(*command)) 
 
 // send sends a command of the write interface by the connection's route.
 func (c *Conn) send(code writeCommand, req, resp []byte, d DriverData) error {
+	return c.sendAs(false, code, req, resp, d)
+}
+
+func (c *Conn) sendAs(brief bool, code writeCommand, req, resp []byte, d DriverData) error {
 	cmd := newCommand(c.driver, ObjectDevice, methodInvokeWrite)
 	defer cmd.release()
+	cmd.brief = brief
 	if c.useWrite {
 		return cmd.write(c.fd, cmd.layWrite(code, req, resp, d))
 	}

@@ -68,6 +68,7 @@ func (c *Conn) QueryGIDTable() ([]GIDEntry, error) {
 // QueryGID returns one entry, always by ioctl. An empty one gives ENODATA.
 func (c *Conn) QueryGID(port uint8, index uint32) (entry GIDEntry, err error) {
 	err = c.ioctl(ObjectDevice, methodQueryGIDEntry, func(cmd *command) {
+		cmd.brief = true // it reads the kernel's cache
 		cmd.uint64(attrGIDEntryPort, uint64(port))
 		cmd.uint64(attrGIDEntryIndex, uint64(index))
 		cmd.uint32(attrGIDEntryFlags, 0)

@@ -107,8 +107,9 @@ func (c *Conn) CreateQP(init QPInit, d DriverData) (info QPInfo, err error) {
 }
 
 // ModifyQP changes a queue pair. Setting its path may wait for a neighbour.
-func (c *Conn) ModifyQP(change *QPChange) error {
-	return c.send(cmdModifyQP, Bytes(change), nil, DriverData{})
+// Brief says that this change will not.
+func (c *Conn) ModifyQP(change *QPChange, brief bool) error {
+	return c.sendAs(brief, cmdModifyQP, Bytes(change), nil, DriverData{})
 }
 
 // QueryQP returns the attributes of a queue pair that mask names.

@@ -43,6 +43,9 @@ func (cm *CM) Close() error { return cm.file.Close() }
 // layCM lays a command out for write(), and returns the bytes to write. The
 // address of resp goes to the given offset of req.
 func (c *command) layCM(code cmCommand, req, resp []byte, offset uintptr) []byte {
+	// These wait for work in progress, or take the RTNL lock. The rest answer at
+	// once, or later by an event.
+	c.brief = code != cmDestroyID && code != cmBindIP && code != cmListen && code != cmDisconnect
 	const headerSize = unsafe.Sizeof(cmHeader{})
 	message := c.take(int(headerSize) + len(req))
 	copy(message, Bytes(&cmHeader{code, uint16(len(req)), uint16(len(resp))}))
