@@ -65,6 +65,13 @@ func (s Spec) Up() error {
 			return err
 		}
 	}
+	// Before the interface has addresses. A link-local one that arrives while the device is being
+	// registered gets a second entry beside the default GID, and shifts every later index.
+	if !s.exists() {
+		if err := netlink.RdmaLinkAdd(s.Name, "rxe", s.Netdev); err != nil {
+			return fmt.Errorf("adding %s on %s: %w", s.Name, s.Netdev, err)
+		}
+	}
 	if err := netlink.LinkSetUp(link); err != nil {
 		return fmt.Errorf("bringing %s up: %w", s.Netdev, err)
 	}
@@ -81,11 +88,6 @@ func (s Spec) Up() error {
 		})
 		if err != nil {
 			return fmt.Errorf("adding %s to %s: %w", prefix, s.Netdev, err)
-		}
-	}
-	if !s.exists() {
-		if err := netlink.RdmaLinkAdd(s.Name, "rxe", s.Netdev); err != nil {
-			return fmt.Errorf("adding %s on %s: %w", s.Name, s.Netdev, err)
 		}
 	}
 	return await(fmt.Sprintf("%s to be active with GIDs for %v", s.Name, want), func() bool {
