@@ -224,7 +224,11 @@ func TestABadConfigNamesItsField(t *testing.T) {
 
 func TestEndpointsPinWhatTheirConfigsSay(t *testing.T) {
 	if os.Getpagesize() != 4096 {
-		t.Skip("the documented sizes are for pages of 4 KiB")
+		const reason = "the documented sizes are for pages of 4 KiB"
+		if os.Getenv("PURERDMA_STRICT") == "1" {
+			t.Fatal(reason)
+		}
+		t.Skip(reason)
 	}
 	dev := openBare(t)
 	for wantKiB, prepare := range map[int64]func() (*rc.Prepared, error){
