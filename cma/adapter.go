@@ -13,13 +13,16 @@ import (
 	"github.com/purerdma/purerdma/cr"
 	"github.com/purerdma/purerdma/internal/abi"
 	"github.com/purerdma/purerdma/internal/adapter"
-	"github.com/purerdma/purerdma/internal/route"
+	"github.com/purerdma/purerdma/internal/defaults"
 	"github.com/purerdma/purerdma/ud"
 	"github.com/purerdma/purerdma/uverbs"
 )
 
-// RejectError is a listener's refusal, which errors.As finds in a dial's error.
-// Its PrivateData is padded to [MaxRejectData], or to [MaxUDReplyData] for UD.
+// RejectError is a listener's refusal: errors.AsType[*RejectError] finds it in a
+// dial's error. Its PrivateData is what the listener sent, and ByManager tells
+// that the listener's connection manager refused and not its application.
+//
+// PrivateData is padded to [MaxRejectData], or to [MaxUDReplyData] for UD.
 // With ByManager it has none, and Reason says why.
 type RejectError = cr.RejectError
 
@@ -31,8 +34,8 @@ type Config struct {
 	// GIDIndex makes dials leave from the address of that GID, as in new(1). By
 	// default the routing table chooses.
 	GIDIndex *int
-	// Route is the way that verbs take to the kernel. rdma_cm has only write().
-	Route uverbs.Route
+	// CommandRoute is the way that verbs take to the kernel. rdma_cm has only write().
+	CommandRoute uverbs.CommandRoute
 	// HandshakeTimeout bounds a handshake, the wait for the application's
 	// answer included. The default is 20 s.
 	HandshakeTimeout time.Duration
@@ -52,9 +55,9 @@ func (cfg *Config) withDefaults() (c Config) {
 	if cfg != nil {
 		c = *cfg
 	}
-	c.HandshakeTimeout = cmp.Or(c.HandshakeTimeout, 20*time.Second)
-	c.KeepAlive = cmp.Or(c.KeepAlive, 30*time.Second)
-	c.MaxPending = cmp.Or(c.MaxPending, 1024)
+	c.HandshakeTimeout = cmp.Or(c.HandshakeTimeout, defaults.HandshakeTimeout)
+	c.KeepAlive = cmp.Or(c.KeepAlive, defaults.KeepAlive)
+	c.MaxPending = cmp.Or(c.MaxPending, defaults.MaxPending)
 	return c
 }
 
@@ -83,7 +86,7 @@ func OpenFor(ctx context.Context, address string, cfg *Config) (*Adapter, error)
 
 func open(cfg *Config, openBase func(adapter.Options) (*adapter.Base, error)) (*Adapter, error) {
 	c := cfg.withDefaults()
-	base, err := openBase(adapter.Options{Port: c.Port, GIDIndex: c.GIDIndex, Route: c.Route, Poller: cr.Config{
+	base, err := openBase(adapter.Options{Port: c.Port, GIDIndex: c.GIDIndex, CommandRoute: c.CommandRoute, Poller: cr.Config{
 		HandshakeTimeout: c.HandshakeTimeout, MaxPending: c.MaxPending, Logger: c.Logger,
 	}})
 	if err != nil {
@@ -119,10 +122,7 @@ func (a *Adapter) Port() int { return a.base.Port }
 // DefaultGID returns the source GID that is chosen now when neither a route nor
 // a peer calls for another. A dial to localhost goes to its address.
 func (a *Adapter) DefaultGID() (uverbs.GIDEntry, error) {
-	if err := a.base.GIDs.CheckPort(); err != nil {
-		return uverbs.GIDEntry{}, opError("choose a GID", err)
-	}
-	entry, err := a.base.GIDs.Pick(route.Want{})
+	entry, err := a.base.GIDs.Default()
 	return entry, opError("choose a GID", err)
 }
 

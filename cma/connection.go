@@ -64,7 +64,7 @@ func (c *connection) handle(event *abi.CMEvent) {
 		return
 	}
 	c.id.setState(cr.StateDisconnected)
-	c.ep.PeerClosed(cause)
+	c.ep.NotifyPeerGone(cause)
 }
 
 // disconnect runs when the QP is gone. rdma_cm has one message for a clean end

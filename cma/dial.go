@@ -15,7 +15,8 @@ import (
 
 // Dial connects to the listener at address. The handshake itself proves the RDMA
 // path, so no probe is sent. ctx bounds the handshake, not the connection. A
-// refusal gives a [RejectError], and a port with no listener ECONNREFUSED.
+// refusal gives a *[RejectError], a port with no listener ECONNREFUSED, and
+// [Config.HandshakeTimeout] os.ErrDeadlineExceeded.
 //
 // localhost stands for the address of [Adapter.DefaultGID]. The endpoint's
 // private data is padded to [MaxReplyData].
@@ -27,7 +28,7 @@ func (a *Adapter) Dial(ctx context.Context, address string, privateData []byte, 
 }
 
 // DialPrepared is [Adapter.Dial] for an endpoint that rc.Prepare has made ahead
-// of time on the adapter's PD and port. It takes p over, even if it fails.
+// of time on the adapter's device and port. It takes p over, even if it fails.
 func (a *Adapter) DialPrepared(ctx context.Context, p *rc.Prepared, address string, privateData []byte) (*rc.Endpoint, error) {
 	ep, err := a.base.DialPrepared(ctx, p, func(ctx context.Context, p *rc.Prepared) (*rc.Endpoint, error) {
 		return a.dialRC(ctx, p, address, privateData)
@@ -42,7 +43,7 @@ func (a *Adapter) DialStream(ctx context.Context, address string, cfg *rc.Stream
 		return a.dialRC(ctx, p, address, nil)
 	})
 	if err != nil {
-		return nil, &net.OpError{Op: "dial", Net: "rdma", Err: dialError(address, err)}
+		return nil, adapter.NetError("dial", dialError(address, err))
 	}
 	return conn, nil
 }
@@ -65,7 +66,7 @@ func (a *Adapter) DialUD(ctx context.Context, u *ud.Endpoint, address string, pr
 		told := &c.reply.UD
 		found := ud.Peer{PrivateData: bytes.Clone(told.Private.Bytes())}
 		found.Addr = takeTrailer(found.PrivateData, ud.NewAddr(told.Path.DGID, told.QPN, told.QKey).WithLID(told.Path.DLID))
-		peer, err := a.adoptUD(u, c.id, found, int(told.Path.SGIDIndex), nil)
+		peer, err := a.adoptUD(u, c.id, found, pathOf(&told.Path), nil)
 		c.destroy(err)
 		return peer, err
 	})

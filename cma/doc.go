@@ -27,6 +27,10 @@
 //     smaller fails the handshake.
 //   - It fails in a process that has called setuid or the like.
 //
+// An argument that is refused gives an error that wraps [os.ErrInvalid]. The types
+// that are handed out by pointer come only from their constructors: their zero
+// values are of no use.
+//
 // Neither the handshake nor RDMA traffic is encrypted or authenticated. TLS over
 // a stream gives both.
 package cma

@@ -5,6 +5,7 @@ import (
 	"os"
 
 	"github.com/purerdma/purerdma/internal/abi"
+	"github.com/purerdma/purerdma/internal/defaults"
 	"github.com/purerdma/purerdma/rc"
 	"github.com/purerdma/purerdma/ud"
 	"github.com/purerdma/purerdma/uverbs"
@@ -13,15 +14,11 @@ import (
 // What both sides of a handshake do: tell of their QP, and connect it to the
 // one that they are told of.
 
-// A peer that uses librdmacm takes these for its QP. They are package rc's own:
-// a dead path must fail, and a slow receiver must not.
-const peerRetries, peerRNRRetries = 6, 7
-
 func describeRC(p *rc.Prepared, privateData []byte) *abi.CMConnParam {
 	depth := uint8(p.ReadDepth())
 	param := &abi.CMConnParam{
 		QPN: p.QPN(), ResponderResources: depth, InitiatorDepth: depth,
-		FlowControl: 1, Retries: peerRetries, RNRRetries: peerRNRRetries,
+		FlowControl: 1, Retries: defaults.Retries, RNRRetries: defaults.RNRRetries,
 	}
 	param.Private.Set(privateData)
 	return param
@@ -54,24 +51,27 @@ func (a *Adapter) connectRC(p *rc.Prepared, c *id, route *abi.CMRoute, told *abi
 	conn := &connection{id: c}
 	local, remote := a.addresses(route)
 	conn.ep, err = a.base.Connect(p, rc.Peer{
-		Path: uverbs.Path{
-			GID: rtr.Path.DGID, GIDIndex: int(rtr.Path.SGIDIndex), LID: rtr.Path.DLID, HopLimit: rtr.Path.HopLimit,
-			TrafficClass: rtr.Path.TrafficClass, FlowLabel: rtr.Path.FlowLabel, ServiceLevel: rtr.Path.SL,
-		},
-		QPN: rtr.DestQPN, MTU: mtu, ReadDepth: int(rts.MaxRdAtomic), SendPSN: rts.SQPSN, RecvPSN: rtr.RQPSN,
+		Path: pathOf(&rtr.Path), QPN: rtr.DestQPN, MTU: mtu, ReadDepth: int(rts.MaxRdAtomic), SendPSN: rts.SQPSN, RecvPSN: rtr.RQPSN,
 		PrivateData: told.Private.Bytes(), LocalAddr: local, RemoteAddr: remote,
 		KeepAlive: a.cfg.KeepAlive, OnEnd: conn.disconnect, OnClose: conn.release,
 	})
 	return conn, err
 }
 
+func pathOf(p *abi.AHAttr) uverbs.Path {
+	return uverbs.Path{
+		GID: p.DGID, GIDIndex: int(p.SGIDIndex), LID: p.DLID, HopLimit: p.HopLimit,
+		TrafficClass: p.TrafficClass, FlowLabel: p.FlowLabel, ServiceLevel: p.SL,
+	}
+}
+
 // adoptUD makes found a peer of u, with a record that takes the place of c.
-func (a *Adapter) adoptUD(u *ud.Endpoint, c *id, found ud.Peer, gidIndex int, finish func() error) (*ud.Peer, error) {
+func (a *Adapter) adoptUD(u *ud.Endpoint, c *id, found ud.Peer, path uverbs.Path, finish func() error) (*ud.Peer, error) {
 	record, err := a.base.Poller.NewRecord()
 	if err != nil {
 		return nil, err
 	}
-	peer, err := u.Adopt(record, found, gidIndex, finish)
+	peer, err := u.Adopt(record, found, path, finish)
 	if err != nil {
 		record.Destroy()
 		return nil, err

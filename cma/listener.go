@@ -69,7 +69,7 @@ func (a *Adapter) Listen(address string) (*Listener, error) {
 func (a *Adapter) ListenStream(address string, cfg *rc.StreamConfig) (net.Listener, error) {
 	l, err := adapter.ListenStream(a.base, cfg, func() (adapter.Listener[*Request], error) { return a.Listen(address) })
 	if err != nil {
-		return nil, &net.OpError{Op: "listen", Net: "rdma", Err: err}
+		return nil, adapter.NetError("listen", err)
 	}
 	return l, nil
 }

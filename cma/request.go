@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net"
 	"os"
+	"slices"
 	"sync/atomic"
 	"time"
 
@@ -15,6 +16,7 @@ import (
 	"github.com/purerdma/purerdma/internal/route"
 	"github.com/purerdma/purerdma/rc"
 	"github.com/purerdma/purerdma/ud"
+	"github.com/purerdma/purerdma/uverbs"
 )
 
 // Request is a dialer that waits for an answer. It takes one, within
@@ -41,7 +43,7 @@ type Request struct {
 
 // PrivateData returns what the dialer sent, padded with zeros to [MaxRequestData]
 // or [MaxUDRequestData]. It belongs to the caller.
-func (r *Request) PrivateData() []byte { return r.privateData }
+func (r *Request) PrivateData() []byte { return slices.Clone(r.privateData) }
 
 // RemoteAddr returns the dialer's *net.TCPAddr, as its request states it.
 func (r *Request) RemoteAddr() net.Addr {
@@ -66,7 +68,7 @@ func (r *Request) Accept(ctx context.Context, privateData []byte, cfg *rc.Config
 }
 
 // AcceptPrepared is [Request.Accept] for an endpoint that rc.Prepare has made
-// ahead of time on the adapter's PD and port. It takes p over, even if it fails.
+// ahead of time on the adapter's device and port. It takes p over, even if it fails.
 func (r *Request) AcceptPrepared(ctx context.Context, p *rc.Prepared, privateData []byte) (*rc.Endpoint, error) {
 	if p != nil {
 		defer p.Close()
@@ -137,7 +139,8 @@ func (r *Request) AcceptUD(ctx context.Context, u *ud.Endpoint, privateData []by
 			return nil, err
 		}
 		found := ud.Peer{Addr: r.dialer, PrivateData: r.privateData}
-		peer, err := a.adoptUD(u, r.id, found, source.Index, func() error { return r.reply(describeUD(u, field)) })
+		path := uverbs.Path{GIDIndex: source.Index}
+		peer, err := a.adoptUD(u, r.id, found, path, func() error { return r.reply(describeUD(u, field)) })
 		if err != nil {
 			return nil, err
 		}

@@ -6,6 +6,8 @@ import (
 	"log/slog"
 	"os"
 	"time"
+
+	"github.com/purerdma/purerdma/internal/defaults"
 )
 
 // Config tunes a Poller. A nil Config and zero fields mean the defaults.
@@ -49,9 +51,9 @@ func (c *Config) withDefaults() (Config, error) {
 	if cfg.MaxPending < 0 {
 		return Config{}, fmt.Errorf("cr: MaxPending %d is negative: %w", cfg.MaxPending, os.ErrInvalid)
 	}
-	cfg.HandshakeTimeout = cmp.Or(cfg.HandshakeTimeout, 20*time.Second)
-	cfg.MaxPending = cmp.Or(cfg.MaxPending, 1024)
-	cfg.KeepAlive = cmp.Or(cfg.KeepAlive, 30*time.Second)
+	cfg.HandshakeTimeout = cmp.Or(cfg.HandshakeTimeout, defaults.HandshakeTimeout)
+	cfg.MaxPending = cmp.Or(cfg.MaxPending, defaults.MaxPending)
+	cfg.KeepAlive = cmp.Or(cfg.KeepAlive, defaults.KeepAlive)
 	cfg.Logger = cmp.Or(cfg.Logger, slog.New(slog.DiscardHandler))
 	return cfg, nil
 }

@@ -12,5 +12,8 @@
 // Every record ends the same way: it is marked [StateDestroy], and the poller
 // closes its socket, runs what was attached to it exactly once, and drops it.
 //
+// A Poller, Listener or Record comes only from its constructor: its zero value is
+// of no use.
+//
 // The handshake is neither authenticated nor encrypted.
 package cr

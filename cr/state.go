@@ -2,7 +2,8 @@ package cr
 
 import "fmt"
 
-// State is where a Record stands. A record only ever moves to a greater State.
+// State is where a Record stands. A record never returns to a state that it has
+// left. More states may be added, and their numbers imply no order.
 type State uint8
 
 // A dialer's record starts in StateConnPending and a listener's in

@@ -4,9 +4,7 @@ package examples_test
 import (
 	"bufio"
 	"bytes"
-	"errors"
 	"fmt"
-	"log"
 	"math/rand/v2"
 	"os"
 	"os/exec"
@@ -20,29 +18,19 @@ import (
 	"github.com/purerdma/purerdma/test/rxe"
 )
 
-// programs is beside the test binary, where a guest sees it and go test cleans up.
-var programs string
+// programs has the path of each example.
+var programs = map[string]string{}
 
 func TestMain(m *testing.M) {
-	self, err := os.Executable()
-	if err != nil {
-		log.Fatal(err)
-	}
-	const programsEnv = "PURERDMA_EXAMPLES"
-	if programs = os.Getenv(programsEnv); !rxe.InGuest() {
-		programs = filepath.Join(filepath.Dir(self), "programs") + "/"
-		build := exec.Command("go", "build", "-buildvcs=false", "-o", programs, "./...")
-		build.Env, build.Stderr = append(os.Environ(), "CGO_ENABLED=0"), os.Stderr
-		if err := errors.Join(build.Run(), os.Setenv(programsEnv, programs)); err != nil {
-			log.Fatal("build the examples: ", err)
-		}
+	for _, name := range []string{"blobstore", "heartbeat", "hello", "httpservice"} {
+		programs[name] = cmtest.BuildProgram("examples/" + name)
 	}
 	rxe.Main(m)
 }
 
 func command(t *testing.T, program string, args ...string) *exec.Cmd {
 	args = append([]string{"-d", rxe.Require(t).Name}, args...)
-	return exec.CommandContext(cmtest.Context(t), filepath.Join(programs, program), args...)
+	return exec.CommandContext(cmtest.Context(t), programs[program], args...)
 }
 
 // server is a program that runs until it is interrupted.

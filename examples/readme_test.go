@@ -3,7 +3,6 @@ package examples_test
 import (
 	"os"
 	"os/exec"
-	"path/filepath"
 	"strings"
 	"testing"
 
@@ -26,7 +25,7 @@ func TestTheREADMEShowsTheProgramThatIsRun(t *testing.T) {
 func TestHello(t *testing.T) {
 	rxe.CheckLeaks(t)
 	rxe.RequireGuest(t) // it opens the only device, and a fixed port
-	out, err := exec.CommandContext(cmtest.Context(t), filepath.Join(programs, "hello")).CombinedOutput()
+	out, err := exec.CommandContext(cmtest.Context(t), programs["hello"]).CombinedOutput()
 	if string(out) != "hello over RDMA\n" || err != nil {
 		t.Errorf("it printed %q, and ended with %v", out, err)
 	}

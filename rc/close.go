@@ -70,10 +70,10 @@ func (e *Endpoint) onEvent(event uverbs.Event) {
 	}
 }
 
-// PeerClosed is the connection manager's way to tell that the peer has gone:
+// NotifyPeerGone is the connection manager's way to tell that the peer has gone:
 // in good order if cause is nil. Messages that have arrived are still
 // delivered. It does not block.
-func (e *Endpoint) PeerClosed(cause error) {
+func (e *Endpoint) NotifyPeerGone(cause error) {
 	gone := ErrPeerClosed
 	if cause != nil {
 		gone = fmt.Errorf("%w: %w", ErrPeerLost, cause)

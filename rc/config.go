@@ -19,8 +19,8 @@ type Config struct {
 	// MaxMessage is the largest message for Send and Recv, in bytes. The
 	// default is 4096. The endpoint pins RecvDepth + 4 times as much.
 	MaxMessage int
-	// SendDepth is how many operations can be in flight. The default is 15;
-	// one less than a power of two wastes the least.
+	// SendDepth is how many operations can be in flight. The default is 15.
+	// On soft-RoCE one less than a power of two wastes the least.
 	SendDepth int
 	// RecvDepth is how many messages can arrive before Recv takes one. A peer
 	// that sends more is held back, and loses nothing. The default is 15.

@@ -89,7 +89,7 @@ func TestConnKnowsItsAddresses(t *testing.T) {
 		if a.LocalAddr().String() != b.RemoteAddr().String() || a.RemoteAddr().String() != b.LocalAddr().String() {
 			t.Errorf("one side has %v to %v, the other %v to %v", a.LocalAddr(), a.RemoteAddr(), b.LocalAddr(), b.RemoteAddr())
 		}
-		if info := a.Info(); !info.MTU.Valid() || info.RemoteQPN != b.Info().QPN {
+		if info := a.Info(); !info.MTU.IsValid() || info.RemoteQPN != b.Info().QPN {
 			t.Errorf("got %+v", info)
 		}
 	})

@@ -21,12 +21,6 @@ import (
 	"github.com/purerdma/purerdma/test/rxe"
 )
 
-func cpuTime(t *testing.T) time.Duration {
-	var usage syscall.Rusage
-	check(t, syscall.Getrusage(syscall.RUSAGE_SELF, &usage))
-	return time.Duration(usage.Utime.Nano() + usage.Stime.Nano())
-}
-
 func TestIdleStreamsCostNoGoroutineThreadOrCPU(t *testing.T) {
 	const pairs = 20
 	eachHost(t, func(t *testing.T, _ context.Context, h *cmtest.Host) {
@@ -43,9 +37,9 @@ func TestIdleStreamsCostNoGoroutineThreadOrCPU(t *testing.T) {
 			return together(len(conns), func(i int) error { return errOf(conns[i].Read(make([]byte, 1))) })
 		})
 		cmtest.Eventually(t, "the blocked readers use under 5% of a CPU", func() bool {
-			before := cpuTime(t)
+			before := cmtest.CPUTime(t)
 			time.Sleep(200 * time.Millisecond)
-			return cpuTime(t)-before < 10*time.Millisecond
+			return cmtest.CPUTime(t)-before < 10*time.Millisecond
 		})
 		if more := threads.Count() - threadsBefore; more >= pairs/2 {
 			t.Errorf("%d blocked readers took %d threads", len(conns), more)

@@ -12,6 +12,10 @@
 // [Prepare] serves those who run a handshake of their own. RDMA traffic is
 // neither encrypted nor authenticated; TLS over a Conn gives both.
 //
+// An argument that is refused gives an error that wraps [os.ErrInvalid]. The types
+// that are handed out by pointer come only from their constructors: their zero
+// values are of no use.
+//
 // # Ordering
 //
 // Operations start in the order in which they are posted, which for calls from
@@ -32,7 +36,12 @@
 //
 // # Failure
 //
-// Any failed operation ends the connection. Every call, then and later, gets
-// the first cause, in which errors.As finds a [uverbs.Status] if the device
-// reported it. Messages that had arrived are still delivered first.
+// A call that is refused before anything is posted leaves the connection as it
+// was: so it is with [ErrRange], [os.ErrInvalid], [io.ErrShortBuffer] and this
+// side's [ErrTooLarge].
+//
+// An operation that fails after it was posted ends the connection. Every call,
+// then and later, gets the first cause, in which errors.As finds a
+// [uverbs.Status] if the device reported it. Messages that had arrived are still
+// delivered first.
 package rc

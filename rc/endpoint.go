@@ -4,6 +4,7 @@ import (
 	"context"
 	"io"
 	"net"
+	"slices"
 	"sync"
 	"time"
 
@@ -42,7 +43,7 @@ type Endpoint struct {
 	failure  error
 	reported bool // a caller has been given failure
 	// peerGone is the connection manager's news. It becomes the failure once
-	// no acknowledgement can be on its way any more; see PeerClosed.
+	// no acknowledgement can be on its way any more; see NotifyPeerGone.
 	peerGone error
 	grace    *time.Timer
 	idle     *time.Timer // runs keepAlive
@@ -54,7 +55,7 @@ type Endpoint struct {
 
 // PrivateData returns what the peer sent with its request or reply. It belongs
 // to the caller, and outlives the endpoint.
-func (e *Endpoint) PrivateData() []byte { return e.peer.PrivateData }
+func (e *Endpoint) PrivateData() []byte { return slices.Clone(e.peer.PrivateData) }
 
 // LocalAddr returns this side's address at the connection manager.
 func (e *Endpoint) LocalAddr() net.Addr { return e.peer.LocalAddr }

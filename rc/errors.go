@@ -21,7 +21,7 @@ var (
 	// ErrUnreachable means that RDMA packets to the peer go unanswered.
 	ErrUnreachable = errors.New("no answer on the RDMA path")
 	// ErrAborted means that an operation that could not be recalled was
-	// cancelled, which broke the connection.
+	// cancelled, which broke the connection, or that [Endpoint.Abort] was called.
 	ErrAborted = errors.New("connection aborted")
 	// ErrRange means that an offset or length lies outside a Buffer or Remote.
 	ErrRange = errors.New("out of range")

@@ -82,18 +82,7 @@ func together(n int, f func(i int) error) error {
 
 func errOf[T any](_ T, err error) error { return err }
 
-// wantErr wants err to wrap target and to mention each of words.
-func wantErr(t testing.TB, err, target error, words ...string) {
-	t.Helper()
-	if !errors.Is(err, target) {
-		t.Fatalf("got error %v, want %v", err, target)
-	}
-	for _, word := range words {
-		if !strings.Contains(err.Error(), word) {
-			t.Fatalf("error %q does not mention %q", err, word)
-		}
-	}
-}
+var wantErr = cmtest.WantError
 
 // isLost tells whether err is an endpoint's news of a peer that did not close in
 // good order. rdma_cm has only one kind of disconnect, so over cma it reads as a close.

@@ -9,6 +9,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/purerdma/purerdma/internal/defaults"
 	"github.com/purerdma/purerdma/internal/gate"
 	"github.com/purerdma/purerdma/uverbs"
 )
@@ -128,6 +129,9 @@ func (p *Prepared) ReadDepth() int { return p.e.cfg.ReadDepth }
 // Device returns the device that the endpoint is on.
 func (p *Prepared) Device() *uverbs.Device { return p.e.pd.Device() }
 
+// Port returns the number of the device's port that the endpoint is on.
+func (p *Prepared) Port() int { return p.e.port }
+
 // Peer is what a handshake has learnt about the other side, and the hooks by
 // which the endpoint reports to whoever ran it.
 type Peer struct {
@@ -146,7 +150,8 @@ type Peer struct {
 	// notice that the peer's host is gone.
 	KeepAlive time.Duration
 
-	// What the endpoint's methods of these names return.
+	// What the endpoint's methods of these names return. An address that is nil
+	// is replaced by one that names the QP.
 	PrivateData           []byte
 	LocalAddr, RemoteAddr net.Addr
 
@@ -159,12 +164,14 @@ type Peer struct {
 	OnClose func()
 }
 
-const (
-	// Soft-RoCE takes 7 as "for ever", so that a dead path would never fail.
-	retries = 6
-	// A peer that has no receive posted is tried again every 0.64 ms, for ever.
-	rnrTimer, rnrRetries = 12, 7
-)
+// qpAddr is the address of an end that its connection manager has given none.
+type qpAddr uint32
+
+func (qpAddr) Network() string  { return network }
+func (a qpAddr) String() string { return fmt.Sprintf("QP %#06x", uint32(a)) }
+
+// A peer that has no receive posted is tried again every 0.64 ms.
+const rnrTimer = 12
 
 // Connect moves the QP to RTS and returns the endpoint, which takes over all
 // that the Prepared owned. The peer's packets are accepted from then on. If
@@ -192,11 +199,17 @@ func (e *Endpoint) connect(peer Peer) error {
 	}
 	peer.MTU, peer.ReadDepth = min(peer.MTU, e.cfg.MTU), min(peer.ReadDepth, e.cfg.ReadDepth)
 	peer.PrivateData = slices.Clone(peer.PrivateData)
+	if peer.LocalAddr == nil {
+		peer.LocalAddr = qpAddr(e.qp.Number())
+	}
+	if peer.RemoteAddr == nil {
+		peer.RemoteAddr = qpAddr(peer.QPN)
+	}
 	attr := uverbs.QPAttr{
 		State: uverbs.StateRTR, Path: peer.Path, MTU: peer.MTU, DestQPN: peer.QPN,
 		RecvPSN: peer.RecvPSN, ReadsIn: e.cfg.ReadDepth, RNRTimer: rnrTimer,
-		SendPSN: peer.SendPSN, ReadsOut: peer.ReadDepth, RNRRetries: rnrRetries,
-		Timeout: timeoutCode(e.cfg.AckTimeout), Retries: retries,
+		SendPSN: peer.SendPSN, ReadsOut: peer.ReadDepth, RNRRetries: defaults.RNRRetries,
+		Timeout: timeoutCode(e.cfg.AckTimeout), Retries: defaults.Retries,
 	}
 	if err := e.qp.Modify(attr, uverbs.AttrState|uverbs.AttrPath|uverbs.AttrMTU|uverbs.AttrDestQPN|
 		uverbs.AttrRecvPSN|uverbs.AttrReadsIn|uverbs.AttrRNRTimer); err != nil {

@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/purerdma/purerdma/internal/cmtest"
+	"github.com/purerdma/purerdma/internal/testenv"
 	"github.com/purerdma/purerdma/rc"
 	"github.com/purerdma/purerdma/test/rxe"
 	"github.com/purerdma/purerdma/uverbs"
@@ -77,7 +78,7 @@ func (b bare) handshake(conn net.Conn, p *rc.Prepared, psn uint32) (*rc.Endpoint
 	}
 	e, err := p.Connect(theirs)
 	if err == nil {
-		go func() { e.PeerClosed(errOf(conn.Read(make([]byte, 1)))) }()
+		go func() { e.NotifyPeerGone(errOf(conn.Read(make([]byte, 1)))) }()
 	}
 	return e, err
 }
@@ -224,11 +225,7 @@ func TestABadConfigNamesItsField(t *testing.T) {
 
 func TestEndpointsPinWhatTheirConfigsSay(t *testing.T) {
 	if os.Getpagesize() != 4096 {
-		const reason = "the documented sizes are for pages of 4 KiB"
-		if os.Getenv("PURERDMA_STRICT") == "1" {
-			t.Fatal(reason)
-		}
-		t.Skip(reason)
+		testenv.Lack(t, "the documented sizes are for pages of 4 KiB")
 	}
 	dev := openBare(t)
 	for wantKiB, prepare := range map[int64]func() (*rc.Prepared, error){

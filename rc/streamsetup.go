@@ -82,8 +82,11 @@ func StreamServer(ctx context.Context, e *Endpoint) (*Conn, error) {
 }
 
 func startStream(ctx context.Context, e *Endpoint, ours, theirs role) (*Conn, error) {
-	c := e.stream
 	err := fmt.Errorf("the endpoint is not fresh from PrepareStream: %w", os.ErrInvalid)
+	if e == nil {
+		return nil, opError("start a stream", err)
+	}
+	c := e.stream
 	if c != nil && !c.started.Swap(true) {
 		c.e = e
 		c.readDeadline.Wake, c.writeDeadline.Wake = e.cq.Wake, e.cq.Wake

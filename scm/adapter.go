@@ -8,7 +8,6 @@ import (
 
 	"github.com/purerdma/purerdma/cr"
 	"github.com/purerdma/purerdma/internal/adapter"
-	"github.com/purerdma/purerdma/internal/route"
 	"github.com/purerdma/purerdma/ud"
 	"github.com/purerdma/purerdma/uverbs"
 )
@@ -17,7 +16,9 @@ import (
 // a rejection carries.
 const MaxPrivateData = cr.MaxPrivateData
 
-// RejectError is a listener's refusal, which errors.As finds in a dial's error.
+// RejectError is a listener's refusal: errors.AsType[*RejectError] finds it in a
+// dial's error. Its PrivateData is what the listener sent, and ByManager tells
+// that the listener's connection manager refused and not its application.
 type RejectError = cr.RejectError
 
 // Config holds an adapter's options. Nil and zero fields mean the defaults.
@@ -29,8 +30,8 @@ type Config struct {
 	// each handshake: RoCE v2, of the route's or the peer's family and scope.
 	// A dialer of uDAPL, which always uses index 0, must do so too.
 	GIDIndex *int
-	// Route is the way that commands take to the kernel.
-	Route uverbs.Route
+	// CommandRoute is the way that commands take to the kernel.
+	CommandRoute uverbs.CommandRoute
 	// HandshakeTimeout bounds a handshake, the wait for the application's
 	// answer included. The default is 20 s.
 	HandshakeTimeout time.Duration
@@ -49,7 +50,7 @@ func (cfg *Config) options() adapter.Options {
 	if cfg == nil {
 		return adapter.Options{}
 	}
-	return adapter.Options{Port: cfg.Port, GIDIndex: cfg.GIDIndex, Route: cfg.Route, Poller: cr.Config{
+	return adapter.Options{Port: cfg.Port, GIDIndex: cfg.GIDIndex, CommandRoute: cfg.CommandRoute, Poller: cr.Config{
 		HandshakeTimeout: cfg.HandshakeTimeout, KeepAlive: cfg.KeepAlive, MaxPending: cfg.MaxPending, Logger: cfg.Logger,
 	}}
 }
@@ -98,10 +99,7 @@ func (a *Adapter) Port() int { return a.base.Port }
 // DefaultGID returns the source GID that is chosen now when neither a route nor
 // a peer calls for another.
 func (a *Adapter) DefaultGID() (uverbs.GIDEntry, error) {
-	if err := a.base.GIDs.CheckPort(); err != nil {
-		return uverbs.GIDEntry{}, opError("choose a GID", err)
-	}
-	entry, err := a.base.GIDs.Pick(route.Want{})
+	entry, err := a.base.GIDs.Default()
 	return entry, opError("choose a GID", err)
 }
 

@@ -18,8 +18,10 @@ import (
 )
 
 // Dial connects to the listener at address, and proves the RDMA path before it
-// returns. ctx bounds the handshake, not the connection. A refusal gives a
-// [RejectError].
+// returns. ctx bounds the handshake, not the connection.
+//
+// A refusal gives a *[RejectError], [Config.HandshakeTimeout] os.ErrDeadlineExceeded,
+// a listener that hangs up cr.ErrNoReply, and one that is not scm cr.ErrProtocol.
 func (a *Adapter) Dial(ctx context.Context, address string, privateData []byte, cfg *rc.Config) (*rc.Endpoint, error) {
 	ep, err := a.base.Dial(ctx, cfg, func(ctx context.Context, p *rc.Prepared) (*rc.Endpoint, error) {
 		return a.dialRC(ctx, p, address, privateData)
@@ -28,7 +30,7 @@ func (a *Adapter) Dial(ctx context.Context, address string, privateData []byte, 
 }
 
 // DialPrepared is [Adapter.Dial] for an endpoint that rc.Prepare has made ahead
-// of time on the adapter's PD and port. It takes p over, even if it fails.
+// of time on the adapter's device and port. It takes p over, even if it fails.
 func (a *Adapter) DialPrepared(ctx context.Context, p *rc.Prepared, address string, privateData []byte) (*rc.Endpoint, error) {
 	ep, err := a.base.DialPrepared(ctx, p, func(ctx context.Context, p *rc.Prepared) (*rc.Endpoint, error) {
 		return a.dialRC(ctx, p, address, privateData)
@@ -43,7 +45,7 @@ func (a *Adapter) DialStream(ctx context.Context, address string, cfg *rc.Stream
 		return a.dialRC(ctx, p, address, nil)
 	})
 	if err != nil {
-		return nil, &net.OpError{Op: "dial", Net: "rdma", Err: dialError(address, err)}
+		return nil, adapter.NetError("dial", dialError(address, err))
 	}
 	return conn, nil
 }
@@ -56,7 +58,7 @@ func (a *Adapter) DialUD(ctx context.Context, u *ud.Endpoint, address string, pr
 		if err != nil {
 			return nil, err
 		}
-		peer, err := u.Adopt(record, foundUD(u, record), source.Index, record.Confirm)
+		peer, err := u.Adopt(record, foundUD(u, record), uverbs.Path{GIDIndex: source.Index}, record.Confirm)
 		if err != nil {
 			record.Destroy()
 		}

@@ -17,6 +17,10 @@
 // and [Adapter.ListenStream] give a net.Conn and a net.Listener, and
 // [Adapter.NewUD] an endpoint for datagrams.
 //
+// An argument that is refused gives an error that wraps [os.ErrInvalid]. The types
+// that are handed out by pointer come only from their constructors: their zero
+// values are of no use.
+//
 // Neither the handshake nor RDMA traffic is encrypted or authenticated. TLS over
 // a stream gives both.
 package scm

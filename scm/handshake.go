@@ -49,7 +49,7 @@ func (a *Adapter) establish(ep *rc.Endpoint, record *cr.Record, err error) (*rc.
 		_ = ep.Close() // it has nothing to add to err
 		return nil, err
 	}
-	record.OnDisconnect(ep.PeerClosed)
+	record.OnDisconnect(ep.NotifyPeerGone)
 	a.base.Log.Debug("connected", "peer", ep.RemoteAddr())
 	return ep, nil
 }

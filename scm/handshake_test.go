@@ -19,19 +19,7 @@ import (
 	"github.com/purerdma/purerdma/uverbs"
 )
 
-// The example has no output comment, because it needs a device.
-func TestExampleRuns(t *testing.T) {
-	rxe.CheckLeaks(t)
-	rxe.RequireGuest(t) // which has exactly one device
-	wantEqual(t, "its output", rxe.Start(t, "example").ReadLine(), "hello, client: ping")
-}
-
-func init() {
-	rxe.RegisterRole("example", func(rxe.Link, []string) error {
-		Example()
-		return nil
-	})
-}
+func TestExampleRuns(t *testing.T) { cmtest.RunExample(t, Example, "hello, client: ping\n") }
 
 func counting(first byte, n int) []byte {
 	b := make([]byte, n)
@@ -214,7 +202,7 @@ func TestBadArgumentsAreNamed(t *testing.T) {
 		{open(scm.Config{Port: -1}), os.ErrInvalid, "port"},
 		{open(scm.Config{GIDIndex: new(200)}), uverbs.ErrNoGID, "200"},
 		{open(scm.Config{GIDIndex: new(-1)}), nil, "-1"},
-		{open(scm.Config{Route: 9}), nil, "Route"},
+		{open(scm.Config{CommandRoute: 9}), nil, "Route"},
 		{open(scm.Config{HandshakeTimeout: -time.Second}), nil, "HandshakeTimeout"},
 		{open(scm.Config{MaxPending: -1}), nil, "MaxPending"},
 		{errOf(scm.OpenFor(h.ctx, "7000", nil)), nil, "host:port"},

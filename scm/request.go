@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"net"
+	"slices"
 	"sync/atomic"
 
 	"github.com/purerdma/purerdma/cr"
@@ -28,7 +29,7 @@ type Request struct {
 }
 
 // PrivateData returns what the dialer sent. It belongs to the caller.
-func (r *Request) PrivateData() []byte { return r.told.PrivateData }
+func (r *Request) PrivateData() []byte { return slices.Clone(r.told.PrivateData) }
 
 // RemoteAddr returns the dialer's *net.TCPAddr.
 func (r *Request) RemoteAddr() net.Addr { return net.TCPAddrFromAddrPort(r.record.RemoteAddr()) }
@@ -50,7 +51,7 @@ func (r *Request) Accept(ctx context.Context, privateData []byte, cfg *rc.Config
 }
 
 // AcceptPrepared is [Request.Accept] for an endpoint that rc.Prepare has made
-// ahead of time on the adapter's PD and port. It takes p over, even if it fails.
+// ahead of time on the adapter's device and port. It takes p over, even if it fails.
 func (r *Request) AcceptPrepared(ctx context.Context, p *rc.Prepared, privateData []byte) (*rc.Endpoint, error) {
 	if p != nil {
 		defer p.Close()
@@ -82,7 +83,8 @@ func (r *Request) AcceptUD(ctx context.Context, u *ud.Endpoint, privateData []by
 		}
 		reply := r.adapter.describeUD(u, privateData)
 		reply.GID, reply.MTU = source.GID, min(reply.MTU, r.told.MTU)
-		return u.Adopt(r.record, foundUD(u, r.record), source.Index, func() error { return r.record.Accept(ctx, reply) })
+		path := uverbs.Path{GIDIndex: source.Index}
+		return u.Adopt(r.record, foundUD(u, r.record), path, func() error { return r.record.Accept(ctx, reply) })
 	})
 }
 

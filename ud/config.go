@@ -3,9 +3,7 @@ package ud
 import (
 	"cmp"
 	"errors"
-	"fmt"
 
-	"github.com/purerdma/purerdma/cr"
 	"github.com/purerdma/purerdma/internal/option"
 	"github.com/purerdma/purerdma/uverbs"
 )
@@ -48,7 +46,7 @@ func (cfg *Config) withDefaults(host *Host, port uverbs.PortAttr) (Config, error
 	c.SendDepth = cmp.Or(c.SendDepth, 15)
 	c.MaxPeers = cmp.Or(c.MaxPeers, 4096)
 	c.MTU = cmp.Or(c.MTU, port.ActiveMTU)
-	c.QKey = cmp.Or(c.QKey, host.QKey, cr.UDQKey)
+	c.QKey = cmp.Or(c.QKey, host.QKey)
 	dev := host.PD.Device().Attr()
 	maxDepth := min(dev.MaxQPDepth, dev.MaxCQSize/2)
 	err := errors.Join(
@@ -61,32 +59,4 @@ func (cfg *Config) withDefaults(host *Host, port uverbs.PortAttr) (Config, error
 	)
 	c.MTU = min(c.MTU, port.ActiveMTU)
 	return c, err
-}
-
-// Host is what a connection manager lends an endpoint. PD, Port, Poller and
-// SourceGID must be set, and must outlive the endpoint.
-type Host struct {
-	_    [0]func()
-	PD   *uverbs.PD
-	Port int
-	// Poller keeps and reaps the peers' records.
-	Poller *cr.Poller
-	// SourceGID returns the index of the local GID to reach a remote one from.
-	// It is called concurrently.
-	SourceGID func(remote uverbs.GID) (index int, err error)
-	// QKey is the default of [Config.QKey]. Zero means uDAPL's.
-	QKey uint32
-	// OnDrop, if set, is called for each datagram that [Stats.Dropped] counts.
-	// It must not call the endpoint.
-	OnDrop func()
-	// OnClose, if set, is called once, when Close has freed all else.
-	OnClose func()
-}
-
-// opError names the call that failed.
-func opError(call string, err error) error {
-	if err == nil {
-		return nil
-	}
-	return fmt.Errorf("ud: %s: %w", call, err)
 }

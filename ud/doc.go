@@ -14,6 +14,10 @@
 // nor authenticated. One that arrives while all receive buffers are full is
 // dropped by the device without a trace.
 //
+// An argument that is refused gives an error that wraps [os.ErrInvalid]. The types
+// that are handed out by pointer come only from their constructors: their zero
+// values are of no use.
+//
 // # Peers
 //
 // Each peer has a connection record that holds its address handle. Records come

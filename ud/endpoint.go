@@ -49,8 +49,8 @@ type Endpoint struct {
 // New makes an endpoint. It is for connection managers; programs call their
 // adapter's NewUD.
 func New(host Host, cfg *Config) (*Endpoint, error) {
-	if host.PD == nil || host.Poller == nil || host.SourceGID == nil {
-		return nil, opError("new endpoint", fmt.Errorf("the host lacks its PD, Poller or SourceGID: %w", os.ErrInvalid))
+	if host.PD == nil || host.Poller == nil || host.SourceGID == nil || host.QKey == 0 {
+		return nil, opError("new endpoint", fmt.Errorf("the host lacks its PD, Poller, SourceGID or QKey: %w", os.ErrInvalid))
 	}
 	e := &Endpoint{host: host, sendGate: gate.New(), recvGate: gate.New()}
 	e.conn.e = e
@@ -161,6 +161,12 @@ func (e *Endpoint) drop() {
 	if e.dropped++; e.host.OnDrop != nil {
 		e.host.OnDrop()
 	}
+}
+
+func (e *Endpoint) failed() error {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	return e.failure
 }
 
 // await returns once try has returned true, or with ctx's error. try runs under

@@ -3,9 +3,7 @@ package ud_test
 import (
 	"bytes"
 	"context"
-	"errors"
 	"net/netip"
-	"strings"
 	"testing"
 	"time"
 
@@ -53,18 +51,7 @@ func payload(seed, n int) []byte {
 
 func errOf[T any](_ T, err error) error { return err }
 
-// wantErr wants err to wrap target and to mention each of words.
-func wantErr(t *testing.T, err, target error, words ...string) {
-	t.Helper()
-	if !errors.Is(err, target) {
-		t.Fatalf("got error %v, want %v", err, target)
-	}
-	for _, word := range words {
-		if !strings.Contains(err.Error(), word) {
-			t.Fatalf("error %q does not mention %q", err, word)
-		}
-	}
-}
+var wantErr = cmtest.WantError
 
 // wantDatagram returns its sender. Datagrams within one device are neither
 // lost nor reordered, so this also shows that no other came before it.

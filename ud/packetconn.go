@@ -102,9 +102,3 @@ func (c *PacketConn) opError(op string, peer net.Addr, err error) error {
 	}
 	return &net.OpError{Op: op, Net: network, Source: c.e.addr, Addr: peer, Err: err}
 }
-
-func (e *Endpoint) failed() error {
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	return e.failure
-}

@@ -1,9 +1,11 @@
 package ud
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"net"
+	"os"
 	"slices"
 
 	"github.com/purerdma/purerdma/cr"
@@ -21,12 +23,15 @@ type Peer struct {
 }
 
 // Adopt makes a handshake's record one of the endpoint's peers. It is for
-// connection managers. It makes the AH to found.Addr from the local GID at
-// gidIndex, and then calls finish, if that is not nil, to complete the
+// connection managers. It makes the AH to found.Addr by path, whose Port, GID and
+// LID are ignored, and then calls finish, if that is not nil, to complete the
 // handshake.
 //
 // If Adopt fails the caller must destroy the record, and may answer it first.
-func (e *Endpoint) Adopt(record *cr.Record, found Peer, gidIndex int, finish func() error) (*Peer, error) {
+func (e *Endpoint) Adopt(record *cr.Record, found Peer, path uverbs.Path, finish func() error) (*Peer, error) {
+	if record == nil {
+		return nil, opError("add a peer", fmt.Errorf("no record: %w", os.ErrInvalid))
+	}
 	t := &e.peers
 	t.mu.Lock()
 	p, err := t.addLocked(record, found.Addr)
@@ -34,7 +39,7 @@ func (e *Endpoint) Adopt(record *cr.Record, found Peer, gidIndex int, finish fun
 	if err != nil {
 		return nil, opError("add a peer", err)
 	}
-	ah, err := e.newAH(found.Addr, gidIndex)
+	ah, err := e.newAH(found.Addr, path)
 	t.settle(p, ah, err)
 	if err == nil && finish != nil {
 		err = finish()
@@ -56,11 +61,10 @@ func (e *Endpoint) Adopt(record *cr.Record, found Peer, gidIndex int, finish fun
 	return &Peer{Addr: found.Addr, PrivateData: slices.Clone(found.PrivateData)}, nil
 }
 
-func (e *Endpoint) newAH(to Addr, gidIndex int) (*uverbs.AH, error) {
-	return e.host.PD.NewAH(uverbs.Path{
-		Port: e.host.Port, GID: to.gid, LID: to.lid, GIDIndex: gidIndex,
-		TrafficClass: e.cfg.TrafficClass,
-	})
+func (e *Endpoint) newAH(to Addr, path uverbs.Path) (*uverbs.AH, error) {
+	path.Port, path.GID, path.LID = e.host.Port, to.gid, to.lid
+	path.TrafficClass = cmp.Or(e.cfg.TrafficClass, path.TrafficClass)
+	return e.host.PD.NewAH(path)
 }
 
 // acquire returns the resolved peer for to, with a reference.
@@ -111,7 +115,7 @@ func (e *Endpoint) startResolvingLocked(to Addr) (*peer, error) {
 		var ah *uverbs.AH
 		index, err := e.host.SourceGID(to.gid)
 		if err == nil {
-			ah, err = e.newAH(to, index)
+			ah, err = e.newAH(to, uverbs.Path{GIDIndex: index})
 		}
 		if err != nil {
 			err = fmt.Errorf("resolve %v: %w", to, err)

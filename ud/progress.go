@@ -97,11 +97,15 @@ func (e *Endpoint) handle(event uverbs.Event) {
 	}
 }
 
-// Abort fails every blocked and later call with cause. It is the connection
-// manager's way to tell that the device or its address has gone. Close is still
-// needed.
+// Abort fails every blocked and later call with an error that wraps [ErrAborted]
+// and cause, which may be nil. It is the connection manager's way to tell that the
+// device or its address has gone. Close is still needed.
 func (e *Endpoint) Abort(cause error) {
+	err := ErrAborted
+	if cause != nil {
+		err = fmt.Errorf("%w: %w", err, cause)
+	}
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	e.fail(fmt.Errorf("endpoint aborted: %w", cause))
+	e.fail(err)
 }

@@ -9,9 +9,6 @@ import (
 	"github.com/purerdma/purerdma/uverbs"
 )
 
-// ErrTooLarge means that a datagram exceeds [Endpoint.MaxPayload].
-var ErrTooLarge = errors.New("datagram too large")
-
 // errBystander is the outcome of a send that was flushed for another's fault.
 var errBystander = errors.New("flushed behind a failed send")
 

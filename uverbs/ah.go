@@ -116,8 +116,8 @@ func (pd *PD) NewAH(path Path) (*AH, error) {
 	return ah, nil
 }
 
-// Close frees the AH. A send that names it and has not completed yet fails,
-// and takes its QP to the error state.
+// Close frees the AH. A send that names it and has not completed yet may fail,
+// and take its QP to the error state.
 func (ah *AH) Close() error { return ah.obj.Close() }
 
 func (ah *AH) destroy() error { return ah.driver.Destroy() }

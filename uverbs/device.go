@@ -12,12 +12,12 @@ import (
 	"github.com/purerdma/purerdma/internal/provider"
 )
 
-// Route is the way that commands take to the kernel.
-type Route uint8
+// CommandRoute is the way that commands take to the kernel.
+type CommandRoute uint8
 
 const (
 	// RouteAuto takes the ioctl, or write() where the ioctl is missing or refused.
-	RouteAuto Route = iota
+	RouteAuto CommandRoute = iota
 	// RouteIoctl keeps working after the process changes its credentials.
 	RouteIoctl
 	// RouteWrite works only while the process keeps the credentials that it
@@ -26,21 +26,23 @@ const (
 )
 
 // String returns "auto", "ioctl" or "write".
-func (r Route) String() string { return enumName("Route", []string{"auto", "ioctl", "write"}, int(r)) }
+func (r CommandRoute) String() string {
+	return enumName("CommandRoute", []string{"auto", "ioctl", "write"}, int(r))
+}
 
 // Config holds the options of [Open]. Nil means the defaults.
 type Config struct {
 	_ [0]func()
-	// Route defaults to RouteAuto.
-	Route Route
+	// CommandRoute defaults to RouteAuto.
+	CommandRoute CommandRoute
 }
 
 // Device is an open RDMA device. It owns every object made from it, and holds
-// three descriptors and two parked goroutines until it is closed.
+// descriptors and parked goroutines until it is closed.
 type Device struct {
 	name     string
 	driver   abi.DriverID
-	route    Route
+	route    CommandRoute
 	ioctlErr error // why the ioctl cannot be used, if so
 	attr     DeviceAttr
 	conn     *abi.Conn
@@ -54,7 +56,6 @@ type Device struct {
 	gate      sync.RWMutex
 	closed    bool
 	closeOnce sync.Once
-	closeErr  error
 
 	registry registry
 	lastPath knownPath
@@ -68,7 +69,7 @@ type Device struct {
 func Open(name string, cfg *Config) (*Device, error) {
 	route := RouteAuto
 	if cfg != nil {
-		route = cfg.Route
+		route = cfg.CommandRoute
 	}
 	if route > RouteWrite {
 		return nil, fmt.Errorf("uverbs: %w", invalid("unknown %v", route))
@@ -154,8 +155,8 @@ func (d *Device) Name() string { return d.name }
 // Driver returns the name of the device's kernel driver.
 func (d *Device) Driver() string { return d.driver.String() }
 
-// Route returns the route in use, which is never RouteAuto.
-func (d *Device) Route() Route { return d.route }
+// CommandRoute returns the route in use, which is never RouteAuto.
+func (d *Device) CommandRoute() CommandRoute { return d.route }
 
 // command runs f while the device cannot be closed.
 func (d *Device) command(action string, f func() error) error {
@@ -172,8 +173,9 @@ func (d *Device) command(action string, f func() error) error {
 }
 
 // Close closes every object still open on the device, and then the device.
-// Blocked calls return [net.ErrClosed].
-func (d *Device) Close() error {
+// Blocked calls return [net.ErrClosed]. Later calls of Close wait for the first,
+// and return nil.
+func (d *Device) Close() (err error) {
 	d.closeOnce.Do(func() {
 		d.gate.Lock()
 		d.closed = true
@@ -201,7 +203,7 @@ func (d *Device) Close() error {
 		for _, o := range regions {
 			o.self.(*MR).pins.Unpin()
 		}
-		d.closeErr = errors.Join(errs...)
+		err = errors.Join(errs...)
 	})
-	return d.closeErr
+	return err
 }

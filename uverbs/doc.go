@@ -16,6 +16,10 @@
 // An object that others still depend on refuses to close with EBUSY and stays
 // usable. [Device.Close] alone closes everything that it owns.
 //
+// The types that are handed out by pointer come only from their constructors:
+// their zero values are of no use. An argument that is refused before it reaches
+// the kernel gives an error that wraps both [os.ErrInvalid] and EINVAL.
+//
 // # Buffers
 //
 // Memory named in a work request belongs to the device until that request, or

@@ -3,6 +3,7 @@ package uverbs
 import (
 	"errors"
 	"fmt"
+	"os"
 
 	"golang.org/x/sys/unix"
 )
@@ -43,8 +44,14 @@ func failure(device, action string, err error) error {
 
 // invalid describes an argument that was refused before it reached the kernel.
 func invalid(format string, args ...any) error {
-	return fmt.Errorf("%s: %w", fmt.Sprintf(format, args...), unix.EINVAL)
+	return fmt.Errorf("%s: %w", fmt.Sprintf(format, args...), invalidError{})
 }
+
+// invalidError is both EINVAL, which the kernel would have said, and os.ErrInvalid.
+type invalidError struct{}
+
+func (invalidError) Error() string   { return unix.EINVAL.Error() }
+func (invalidError) Unwrap() []error { return []error{unix.EINVAL, os.ErrInvalid} }
 
 // checkRange refuses a number outside [low, high].
 func checkRange(what string, n, low, high int) error {

@@ -37,7 +37,7 @@ var closings = map[string]func(*world) []io.Closer{
 func TestUseAfterCloseIsAnError(t *testing.T) {
 	onRoutes(t, func(outer *rig) {
 		for closing, objects := range closings {
-			w := newRig(outer.TB, outer.link, outer.dev.Route()).newWorld()
+			w := newRig(outer.TB, outer.link, outer.dev.CommandRoute()).newWorld()
 			for _, object := range objects(w) {
 				w.ok(object.Close())
 			}
@@ -99,7 +99,7 @@ func TestCloseRacesEveryMethod(t *testing.T) {
 	onRoutes(t, func(outer *rig) {
 		for _, objects := range closings {
 			for round := range 8 {
-				raceClose(newRig(outer.TB, outer.link, outer.dev.Route()).newWorld(), objects, int32(round*round*2))
+				raceClose(newRig(outer.TB, outer.link, outer.dev.CommandRoute()).newWorld(), objects, int32(round*round*2))
 			}
 		}
 	}, rxe.AllowOpenAtClose())
@@ -173,7 +173,9 @@ func TestCommandsAtEveryStackDepthUnderConstantGC(t *testing.T) {
 			}
 		})
 		commands := w.commands()
-		commands["Open"] = func() error { return briefly(uverbs.Open(r.link.Name, &uverbs.Config{Route: r.dev.Route()})) }
+		commands["Open"] = func() error {
+			return briefly(uverbs.Open(r.link.Name, &uverbs.Config{CommandRoute: r.dev.CommandRoute()}))
+		}
 		commands["doorbell and arm"] = func() error {
 			if err := w.rc.PostSend(uverbs.SendRequest{Op: uverbs.OpWrite, Flags: uverbs.SendSignaled}); err != nil {
 				return err

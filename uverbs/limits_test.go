@@ -40,9 +40,9 @@ func TestEveryKernelAllocationCanFail(t *testing.T) {
 
 		defer limitCgroup(link, "hca_handle", "max")
 		limitCgroup(link, "hca_handle", "1")
-		wantError(r, errOf(uverbs.Open(link.Name, &uverbs.Config{Route: r.dev.Route()})), unix.EAGAIN, "rdma.max")
+		wantError(r, errOf(uverbs.Open(link.Name, &uverbs.Config{CommandRoute: r.dev.CommandRoute()})), unix.EAGAIN, "rdma.max")
 		limitCgroup(link, "hca_handle", "2")
-		r.ok(briefly(uverbs.Open(link.Name, &uverbs.Config{Route: r.dev.Route()})))
+		r.ok(briefly(uverbs.Open(link.Name, &uverbs.Config{CommandRoute: r.dev.CommandRoute()})))
 	})
 }
 
@@ -56,7 +56,7 @@ func TestEveryDescriptorOfOpenCanFail(t *testing.T) {
 		for _, name := range []string{link.Name, ""} {
 			for spare := 0; ; spare++ {
 				check(unix.Setrlimit(unix.RLIMIT_NOFILE, &unix.Rlimit{Cur: uint64(free + spare), Max: usual.Max}))
-				err := briefly(uverbs.Open(name, &uverbs.Config{Route: r.dev.Route()}))
+				err := briefly(uverbs.Open(name, &uverbs.Config{CommandRoute: r.dev.CommandRoute()}))
 				check(unix.Setrlimit(unix.RLIMIT_NOFILE, &usual))
 				if err == nil && spare >= 3 {
 					break
@@ -93,9 +93,9 @@ var withoutIoctl = inChild("no ioctl", func(t testing.TB, link rxe.Link) {
 	const verbsIoctl = 0xc0181b01
 	for _, errno := range []unix.Errno{unix.ENOTTY, unix.EPERM} {
 		refuse(unix.SYS_IOCTL, 1, verbsIoctl, errno)
-		wantError(t, errOf(uverbs.Open(link.Name, &uverbs.Config{Route: uverbs.RouteIoctl})), errno, "ioctl")
+		wantError(t, errOf(uverbs.Open(link.Name, &uverbs.Config{CommandRoute: uverbs.RouteIoctl})), errno, "ioctl")
 		r := newRig(t, link, uverbs.RouteAuto)
-		equal(t, "the route", r.dev.Route(), uverbs.RouteWrite)
+		equal(t, "the route", r.dev.CommandRoute(), uverbs.RouteWrite)
 		a, b := r.rc()
 		a.sendTo(b, 8)
 		if errno == unix.ENOTTY {
@@ -129,7 +129,7 @@ func TestRingThatCannotBeMappedLeavesNoObject(t *testing.T) { withoutRings(t) }
 
 var afterSetuid = inChild("setuid", func(t testing.TB, link rxe.Link) {
 	byIoctl, byWrite := newRig(t, link, uverbs.RouteAuto), newRig(t, link, uverbs.RouteWrite)
-	equal(t, "the default route", byIoctl.dev.Route(), uverbs.RouteIoctl)
+	equal(t, "the default route", byIoctl.dev.CommandRoute(), uverbs.RouteIoctl)
 	byWrite.newWorld()
 	a, b := byIoctl.rc()
 	a.sendTo(b, 8)

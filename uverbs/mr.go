@@ -130,8 +130,8 @@ func (mr *MR) SGE(offset, length int) (SGE, error) {
 }
 
 // Close deregisters the memory. Once it returns nil the device no longer
-// touches it, and requests that still name it fail. It fails while a memory
-// window is bound to the MR.
+// touches it, and requests that still name it fail. It may fail while a
+// memory window is bound to the MR.
 func (mr *MR) Close() error { return mr.obj.Close() }
 
 func (mr *MR) destroy() error {

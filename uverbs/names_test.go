@@ -27,7 +27,7 @@ func TestValuesPrintByName(t *testing.T) {
 func TestOnlyFiveMTUsAreValid(t *testing.T) {
 	var valid []uverbs.MTU
 	for m := uverbs.MTU(-4096); m <= 8192; m++ {
-		if m.Valid() {
+		if m.IsValid() {
 			valid = append(valid, m)
 		}
 	}

@@ -5,8 +5,8 @@ import "math/bits"
 // MTU is the payload of one packet in bytes: 256, 512, 1024, 2048 or 4096.
 type MTU int
 
-// Valid reports whether m is one of the five sizes.
-func (m MTU) Valid() bool { return m >= 256 && m <= 4096 && m&(m-1) == 0 }
+// IsValid reports whether m is one of the five sizes.
+func (m MTU) IsValid() bool { return m >= 256 && m <= 4096 && m&(m-1) == 0 }
 
 // code returns the kernel's enum value, 1 to 5.
 func (m MTU) code() uint8 { return uint8(bits.Len(uint(m) >> 8)) }

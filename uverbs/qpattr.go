@@ -207,7 +207,7 @@ func (qp *QP) encode(a *QPAttr, mask QPMask) (c abi.QPChange, err error) {
 	if a.NotifyDrain {
 		c.SQDNotify = 1
 	}
-	if mask&AttrMTU != 0 && !a.MTU.Valid() {
+	if mask&AttrMTU != 0 && !a.MTU.IsValid() {
 		return c, invalid("MTU %d is not 256, 512, 1024, 2048 or 4096", a.MTU)
 	}
 	if mask&AttrPath != 0 {

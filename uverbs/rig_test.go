@@ -25,7 +25,7 @@ const (
 	fullAccess   = uverbs.AccessLocalWrite | uverbs.AccessMWBind | remoteAccess
 )
 
-var routes = []uverbs.Route{uverbs.RouteIoctl, uverbs.RouteWrite}
+var routes = []uverbs.CommandRoute{uverbs.RouteIoctl, uverbs.RouteWrite}
 
 // rig is an open device with a PD. What it makes is closed when the test ends.
 type rig struct {
@@ -49,12 +49,12 @@ func onRoutes(t *testing.T, test func(*rig), options ...rxe.LeakOption) {
 	}
 }
 
-func newRig(t testing.TB, link rxe.Link, route uverbs.Route) *rig {
+func newRig(t testing.TB, link rxe.Link, route uverbs.CommandRoute) *rig {
 	t.Helper()
 	ctx, cancel := context.WithTimeout(context.Background(), patience)
 	t.Cleanup(cancel)
 	r := &rig{TB: t, ctx: ctx, link: link}
-	r.dev = keep(r, must(uverbs.Open(link.Name, &uverbs.Config{Route: route})))
+	r.dev = keep(r, must(uverbs.Open(link.Name, &uverbs.Config{CommandRoute: route})))
 	r.pd = keep(r, must(r.dev.NewPD()))
 	r.self = pathTo(r.dev, link.Addr, link.Addr)
 	return r

@@ -184,7 +184,7 @@ func setSize(size *int, text string) error {
 
 func setMTU(mtu *uverbs.MTU, text string) error {
 	var size int
-	if setSize(&size, text) != nil || !uverbs.MTU(size).Valid() {
+	if setSize(&size, text) != nil || !uverbs.MTU(size).IsValid() {
 		return errors.New("want 256, 512, 1024, 2048 or 4096")
 	}
 	*mtu = uverbs.MTU(size)

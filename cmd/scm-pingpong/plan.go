@@ -123,7 +123,7 @@ func (p plan) validate() error {
 	switch {
 	case p.mode > modeMember || int(p.op) >= len(opNames) || int(p.wait) >= len(waitNames):
 		return fmt.Errorf("unknown mode %d, operation %d or wait %d", p.mode, p.op, uint8(p.wait))
-	case p.mtu != 0 && !p.mtu.Valid():
+	case p.mtu != 0 && !p.mtu.IsValid():
 		return fmt.Errorf("%d is not an MTU", p.mtu)
 	case p.size < 1 || p.size > maxBytes || p.op == opAtomic && p.size != atomicSize:
 		return fmt.Errorf("size %d is out of range", p.size)

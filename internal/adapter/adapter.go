@@ -22,10 +22,10 @@ import (
 
 // Options is the part of a manager's configuration that a Base takes.
 type Options struct {
-	Port     int
-	GIDIndex *int
-	Route    uverbs.Route
-	Poller   cr.Config // its Logger serves the whole adapter
+	Port         int
+	GIDIndex     *int
+	CommandRoute uverbs.CommandRoute
+	Poller       cr.Config // its Logger serves the whole adapter
 }
 
 // Base is the manager-independent part of an adapter. It is safe for
@@ -65,7 +65,7 @@ func Open(name string, opts Options) (*Base, error) {
 
 // OpenFor opens the device that the route to address leaves by.
 func OpenFor(ctx context.Context, address string, opts Options) (*Base, error) {
-	name, port, err := route.DeviceFor(ctx, address, &uverbs.Config{Route: opts.Route})
+	name, port, err := route.DeviceFor(ctx, address, &uverbs.Config{CommandRoute: opts.CommandRoute})
 	if err != nil {
 		return nil, err
 	}
@@ -74,7 +74,7 @@ func OpenFor(ctx context.Context, address string, opts Options) (*Base, error) {
 }
 
 func (b *Base) build(name string, opts Options) (err error) {
-	if b.Device, err = uverbs.Open(name, &uverbs.Config{Route: opts.Route}); err != nil {
+	if b.Device, err = uverbs.Open(name, &uverbs.Config{CommandRoute: opts.CommandRoute}); err != nil {
 		return err
 	}
 	b.Log = cmp.Or(opts.Poller.Logger, slog.New(slog.DiscardHandler)).With("device", b.Device.Name())

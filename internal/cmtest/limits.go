@@ -7,15 +7,17 @@ import (
 	"strings"
 	"sync"
 	"testing"
+	"time"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/purerdma/purerdma/internal/testenv"
 	"github.com/purerdma/purerdma/test/rxe"
 )
 
 // Scale returns long under PURERDMA_SOAK=1, and else short.
 func Scale(short, long int) int {
-	if os.Getenv("PURERDMA_SOAK") == "1" {
+	if testenv.Soak() {
 		return long
 	}
 	return short
@@ -84,4 +86,12 @@ func LimitDescriptors(t testing.TB, n int) (lift func()) {
 	lift = sync.OnceFunc(func() { Check(t, unix.Setrlimit(unix.RLIMIT_NOFILE, &old)) })
 	t.Cleanup(lift)
 	return lift
+}
+
+// CPUTime returns how much CPU the process has used.
+func CPUTime(t testing.TB) time.Duration {
+	t.Helper()
+	var usage unix.Rusage
+	Check(t, unix.Getrusage(unix.RUSAGE_SELF, &usage))
+	return time.Duration(usage.Utime.Nano() + usage.Stime.Nano())
 }

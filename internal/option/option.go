@@ -25,7 +25,7 @@ func Wait(mode uverbs.WaitMode) error {
 
 // MTU refuses a size that RDMA does not have.
 func MTU(mtu uverbs.MTU) error {
-	if !mtu.Valid() {
+	if !mtu.IsValid() {
 		return fmt.Errorf("MTU %d is not 256, 512, 1024, 2048 or 4096: %w", mtu, os.ErrInvalid)
 	}
 	return nil

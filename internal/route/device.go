@@ -34,7 +34,7 @@ func DeviceFor(ctx context.Context, address string, cfg *uverbs.Config) (name st
 	}
 	var sources []netip.Addr
 	for _, addr := range addrs {
-		if source, routeErr := Source(addr); routeErr == nil {
+		if source, routeErr := sourceOf(addr); routeErr == nil {
 			sources = append(sources, source)
 		} else if err == nil {
 			err = routeErr

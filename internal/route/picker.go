@@ -51,6 +51,15 @@ func (p *Picker) Pick(w Want) (uverbs.GIDEntry, error) {
 	return uverbs.GIDEntry{}, noGID(p.Device.Name(), p.Port, s.table, w)
 }
 
+// Default returns the entry that serves when neither a route nor a peer calls for
+// another.
+func (p *Picker) Default() (uverbs.GIDEntry, error) {
+	if err := p.CheckPort(); err != nil {
+		return uverbs.GIDEntry{}, err
+	}
+	return p.Pick(Want{})
+}
+
 // CheckPort returns an error that wraps uverbs.ErrPortDown if the port is down.
 func (p *Picker) CheckPort() error {
 	attr, err := p.Device.Port(p.Port)

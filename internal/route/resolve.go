@@ -91,9 +91,9 @@ func ResolveDial(ctx context.Context, address string) ([]netip.AddrPort, error) 
 	return addrs, err
 }
 
-// Source returns the local address that the route to addr leaves from.
+// sourceOf returns the local address that the route to addr leaves from.
 // Connecting a UDP socket sends nothing, and works where netlink is refused.
-func Source(addr netip.AddrPort) (netip.Addr, error) {
+func sourceOf(addr netip.AddrPort) (netip.Addr, error) {
 	ip := addr.Addr()
 	index, err := zone.Index(ip.Zone())
 	if err != nil {

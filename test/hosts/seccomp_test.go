@@ -90,11 +90,11 @@ func TestUnderSeccomp(t *testing.T) {
 	ioctl := refusing(refusal{ioctl: unix.EPERM})
 	netlink := refusing(refusal{rdmaNetlink: unix.EPERM})
 	both := refusing(refusal{ioctl: unix.ENOSYS, rdmaNetlink: unix.EPERM})
-	worksAs := func(name string, route uverbs.Route) func(*testing.T, []rxe.Link) {
+	worksAs := func(name string, route uverbs.CommandRoute) func(*testing.T, []rxe.Link) {
 		return func(t *testing.T, links []rxe.Link) {
 			a := open(t, "", nil)
-			if d := a.Device(); d.Name() != name || d.Driver() != "rxe" || d.Route() != route {
-				t.Errorf("opened %s of %s by %v, want %s of rxe by %v", d.Name(), d.Driver(), d.Route(), name, route)
+			if d := a.Device(); d.Name() != name || d.Driver() != "rxe" || d.CommandRoute() != route {
+				t.Errorf("opened %s of %s by %v, want %s of rxe by %v", d.Name(), d.Driver(), d.CommandRoute(), name, route)
 			}
 			check(t, exchange(t, a, a, links[0].Addr.String()))
 		}
@@ -118,7 +118,7 @@ func TestUnderSeccomp(t *testing.T) {
 			}},
 		{"no ioctl with sysfs", []fitting{asNobody, ioctl, withSysfs}, func(t *testing.T, links []rxe.Link) {
 			worksAs("rxe0", uverbs.RouteWrite)(t, links)
-			_, err := scm.Open("", &scm.Config{Route: uverbs.RouteIoctl})
+			_, err := scm.Open("", &scm.Config{CommandRoute: uverbs.RouteIoctl})
 			expect(t, err, fs.ErrPermission, "RDMA ioctl", "seccomp")
 		}},
 		{"no ioctl", []fitting{asNobody, ioctl}, func(t *testing.T, _ []rxe.Link) {

@@ -31,7 +31,7 @@ func TestInABareRoot(t *testing.T) {
 			works(t, links)
 		}},
 		{"as nobody by the write route", []fitting{asNobody}, func(t *testing.T, _ []rxe.Link) {
-			a := open(t, "", &scm.Config{Route: uverbs.RouteWrite})
+			a := open(t, "", &scm.Config{CommandRoute: uverbs.RouteWrite})
 			check(t, exchange(t, a, a, "localhost"))
 		}},
 	})
@@ -53,7 +53,7 @@ func dropPrivileges(t *testing.T) {
 }
 
 func TestDroppingPrivileges(t *testing.T) {
-	byWrite := &scm.Config{Route: uverbs.RouteWrite}
+	byWrite := &scm.Config{CommandRoute: uverbs.RouteWrite}
 	explanation := []string{"write()", "credentials", "use the ioctl route, or start the process as its final user"}
 	connectBoth := func(t *testing.T, a *scm.Adapter) (runs []pingPong) {
 		for _, connect := range transports {

@@ -23,7 +23,7 @@ func TestLibibverbsReportsTheSameAttributes(t *testing.T) {
 		theirs[strings.TrimSpace(name)] = strings.TrimSpace(value)
 	}
 
-	for _, route := range []uverbs.Route{uverbs.RouteIoctl, uverbs.RouteWrite} {
+	for _, route := range []uverbs.CommandRoute{uverbs.RouteIoctl, uverbs.RouteWrite} {
 		t.Run(route.String(), func(t *testing.T) {
 			rxe.CheckLeaks(t)
 			ours, gids := devinfo(t, link.Name, route)
@@ -41,8 +41,8 @@ func TestLibibverbsReportsTheSameAttributes(t *testing.T) {
 }
 
 // devinfo returns our attributes as ibv_devinfo prints them, and the number of GIDs.
-func devinfo(t *testing.T, name string, route uverbs.Route) (map[string]string, int) {
-	dev, err := uverbs.Open(name, &uverbs.Config{Route: route})
+func devinfo(t *testing.T, name string, route uverbs.CommandRoute) (map[string]string, int) {
+	dev, err := uverbs.Open(name, &uverbs.Config{CommandRoute: route})
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -2,10 +2,11 @@
 package interop_test
 
 import (
-	"os"
+	"fmt"
 	"os/exec"
 	"testing"
 
+	"github.com/purerdma/purerdma/internal/testenv"
 	"github.com/purerdma/purerdma/test/rxe"
 )
 
@@ -17,11 +18,7 @@ func requireProgram(t testing.TB, name, debianPackage string) string {
 	t.Helper()
 	path, err := exec.LookPath(name)
 	if err != nil {
-		giveUp := t.Skipf
-		if strict := os.Getenv("PURERDMA_STRICT"); strict != "" && strict != "0" {
-			giveUp = t.Fatalf
-		}
-		giveUp("needs %s, from the package %s, which `make test` installs", name, debianPackage)
+		testenv.Lack(t, fmt.Sprintf("needs %s, from the package %s, which `make test` installs", name, debianPackage))
 	}
 	return path
 }

@@ -3,8 +3,6 @@ package interop_test
 import (
 	"encoding/json"
 	"net"
-	"os"
-	"os/exec"
 	"strconv"
 	"strings"
 	"testing"
@@ -13,17 +11,11 @@ import (
 	"github.com/purerdma/purerdma/test/rxe"
 )
 
-func init() {
-	buildOnHost("scm-pingpong", func(output string) *exec.Cmd {
-		cmd := exec.Command("go", "build", "-buildvcs=false", "-o", output, "github.com/purerdma/purerdma/cmd/scm-pingpong")
-		cmd.Env = append(os.Environ(), "CGO_ENABLED=0")
-		return cmd
-	})
-}
+var pingpong = cmtest.BuildProgram("cmd/scm-pingpong")
 
 func startPingpong(t *testing.T, link rxe.Link, args ...string) *rxe.Process {
 	t.Helper()
-	command := []string{builtProgram(t, "scm-pingpong"), "--json", "-d", link.Name}
+	command := []string{pingpong, "--json", "-d", link.Name}
 	return rxe.Start(t, "exec", append(command, args...)...)
 }
 

@@ -196,9 +196,9 @@ func TestListenerOutOfDescriptorsNeitherSpinsNorDies(t *testing.T) {
 		const stretch = 300 * time.Millisecond
 		time.Sleep(stretch)
 		cmtest.Eventually(t, "the process is idle", func() bool {
-			before := cpuTime(t)
+			before := cmtest.CPUTime(t)
 			time.Sleep(stretch)
-			return cpuTime(t)-before < stretch/4
+			return cmtest.CPUTime(t)-before < stretch/4
 		})
 		lift()
 		req, err := r.host.Listener.Next(ctx)
@@ -207,10 +207,4 @@ func TestListenerOutOfDescriptorsNeitherSpinsNorDies(t *testing.T) {
 		check(t, err)
 		useAndClose(t, line)
 	})
-}
-
-func cpuTime(t *testing.T) time.Duration {
-	var usage syscall.Rusage
-	check(t, syscall.Getrusage(syscall.RUSAGE_SELF, &usage))
-	return time.Duration(usage.Utime.Nano() + usage.Stime.Nano())
 }

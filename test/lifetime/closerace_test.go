@@ -149,10 +149,17 @@ func untilFailureOr(stop <-chan struct{}, call func() error) error {
 
 func TestTheCloseRacesLeaveNoMethodOut(t *testing.T) {
 	cmtest.Each(t, func(t *testing.T, m cmtest.Manager) {
-		far, h := newFarEnd(t, m), newHost(t, m)
-		raced := map[string]bool{}
+		far, raced := newFarEnd(t, m), map[string]bool{}
 		for _, kind := range subjects {
-			s := kind.build(t, h, far)
+			// Each is closed before the next, or its dialer would keep the machine busy.
+			var s subject
+			scoped(t, func(t testing.TB) {
+				h := m.NewHostOn(t, far.Link, far.Link.Addr, patient)
+				s = kind.build(t, h, far)
+				if err := h.Close(); err != nil && !errors.Is(err, os.ErrDeadlineExceeded) {
+					t.Error(err)
+				}
+			})
 			all := s.allCalls(true)
 			for method := range s.object.Type().Methods() {
 				name := fmt.Sprint(s.object.Type(), ".", method.Name)

@@ -192,8 +192,8 @@ func endpointSubject(t testing.TB, h *cmtest.Host, far farEnd) subject {
 		"Register": func() error { return discard(ep.Register(make([]byte, 8))) },
 		"Share":    func() error { return second(ep.Share(make([]byte, 8), rc.RemoteRead)) },
 	}, disruptive: calls{
-		"Abort":      cannotFail(func() { ep.Abort(errDisrupted) }),
-		"PeerClosed": cannotFail(func() { ep.PeerClosed(errDisrupted) }),
+		"Abort":          cannotFail(func() { ep.Abort(errDisrupted) }),
+		"NotifyPeerGone": cannotFail(func() { ep.NotifyPeerGone(errDisrupted) }),
 	}}
 }
 
@@ -283,7 +283,7 @@ func datagramSubject(t testing.TB, h *cmtest.Host, far farEnd) subject {
 		"Adopt": func() error {
 			record, err := poller.NewRecord()
 			if err == nil {
-				if _, err = u.Adopt(record, ud.Peer{Addr: to}, source, nil); err != nil {
+				if _, err = u.Adopt(record, ud.Peer{Addr: to}, uverbs.Path{GIDIndex: source}, nil); err != nil {
 					record.Destroy()
 				}
 			}

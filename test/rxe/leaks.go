@@ -39,7 +39,9 @@ func CheckLeaks(t testing.TB, options ...LeakOption) {
 	t.Helper()
 	check := new(leakCheck)
 	for _, option := range options {
-		option.apply(check)
+		if option.apply != nil {
+			option.apply(check)
+		}
 	}
 	if !vm.Inside() {
 		t.Log("rxe: not in a guest, so the leak check leaves out the rdma cgroup and the devices' resource counts")

@@ -28,6 +28,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/purerdma/purerdma/internal/testenv"
 	"github.com/purerdma/purerdma/test/rxe/internal/image"
 	"github.com/purerdma/purerdma/test/rxe/internal/softroce"
 	"github.com/purerdma/purerdma/test/rxe/internal/vm"
@@ -40,12 +41,6 @@ type Option struct{ apply func(*vm.Job) }
 // for it.
 func TwoHosts() Option {
 	return Option{func(job *vm.Job) { job.TwoHosts = true }}
-}
-
-// Memory gives each guest mib MiB in place of 4096. The host spends only what a guest touches.
-// PURERDMA_MEMORY overrides it.
-func Memory(mib int) Option {
-	return Option{func(job *vm.Job) { job.MemoryMiB = mib }}
 }
 
 // mainCalled and noGuest are written before any test starts.
@@ -71,7 +66,9 @@ func Main(m *testing.M, options ...Option) {
 
 	job := vm.Job{Stdout: os.Stdout, Stderr: os.Stderr}
 	for _, option := range options {
-		option.apply(&job)
+		if option.apply != nil {
+			option.apply(&job)
+		}
 	}
 	if job.Image, noGuest = chooseGuest(); noGuest != nil {
 		// A kernel that was asked for by name must not be replaced by a skip or by this machine's.
@@ -96,7 +93,7 @@ func exit(err error) {
 }
 
 func chooseGuest() (image.Image, error) {
-	if device, ok := softroce.Find(); ok && os.Getenv(image.KernelEnv) == "" && !vm.Strict() {
+	if device, ok := softroce.Find(); ok && os.Getenv(image.KernelEnv) == "" && !testenv.Strict() {
 		return image.Image{}, fmt.Errorf("the tests are using this machine's %s; run `make test`, or set %s", device.Name, image.KernelEnv)
 	}
 	im, err := image.Choose("", "")

@@ -1,10 +1,12 @@
 package rxe_test
 
 import (
+	"errors"
 	"fmt"
 	"io"
 	"net"
 	"net/netip"
+	"os"
 	"strings"
 	"testing"
 	"time"
@@ -54,6 +56,39 @@ func reflected(t *testing.T, addr netip.Addr, count int, wait time.Duration) (n 
 		_ = conn.SetReadDeadline(time.Now().Add(wait))
 		if _, err := conn.Read(make([]byte, 1)); err != nil {
 			break
+		}
+	}
+	return n
+}
+
+// reflectedOverLoss is reflected for a wire that drops datagrams. It ends the
+// count not at a silence, but at the echo of a marker that was sent behind them.
+func reflectedOverLoss(t *testing.T, addr netip.Addr, count int) (n int) {
+	t.Helper()
+	conn, err := net.DialUDP("udp", nil, net.UDPAddrFromAddrPort(netip.AddrPortFrom(addr, reflectPort)))
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer conn.Close()
+	send := func(b byte) {
+		if _, err := conn.Write([]byte{b}); err != nil {
+			t.Fatal(err)
+		}
+	}
+	const datum, marker = 'x', 'm'
+	for range count {
+		send(datum)
+	}
+	for start, echo := time.Now(), []byte{0}; echo[0] != marker; {
+		_ = conn.SetReadDeadline(time.Now().Add(100 * time.Millisecond))
+		switch _, err := conn.Read(echo); {
+		case err == nil && echo[0] == datum:
+			n++
+		case err == nil:
+		case !errors.Is(err, os.ErrDeadlineExceeded) || time.Since(start) > time.Minute:
+			t.Fatalf("no marker came back: %v", err)
+		default:
+			send(marker)
 		}
 	}
 	return n
@@ -127,7 +162,7 @@ func TestLossDropsAboutItsShare(t *testing.T) {
 	checkReachable(t, peer.Remote)
 	peer.SetLoss(0.3)
 	// 0.7 * 0.7 of them come back: 74, with a standard deviation of 6.
-	if n := reflected(t, peer.Remote.Addr, 150, time.Second); n < 40 || n > 110 {
+	if n := reflectedOverLoss(t, peer.Remote.Addr, 150); n < 40 || n > 110 {
 		t.Errorf("%d of 150 came back", n)
 	}
 	peer.SetLoss(0)

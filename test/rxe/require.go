@@ -4,6 +4,7 @@ import (
 	"net/netip"
 	"testing"
 
+	"github.com/purerdma/purerdma/internal/testenv"
 	"github.com/purerdma/purerdma/test/rxe/internal/softroce"
 	"github.com/purerdma/purerdma/test/rxe/internal/vm"
 )
@@ -63,8 +64,8 @@ func unavailable(t testing.TB, need string) {
 	switch {
 	case !mainCalled:
 		t.Fatalf("%s, but the package's TestMain does not call rxe.Main", need)
-	case vm.Strict():
-		t.Fatalf("%s, and %s forbids a skip: %v", need, vm.StrictEnv, noGuest)
+	case testenv.Strict():
+		t.Fatalf("%s, and %s forbids a skip: %v", need, testenv.StrictVariable, noGuest)
 	default:
 		t.Skipf("%s: %v", need, noGuest)
 	}

@@ -5,11 +5,12 @@ package abitest
 import (
 	"cmp"
 	"fmt"
-	"os"
 	"os/exec"
 	"reflect"
 	"strings"
 	"testing"
+
+	"github.com/purerdma/purerdma/internal/testenv"
 )
 
 // Facts are C expressions that must be true, or #error lines.
@@ -74,10 +75,7 @@ func fields(t reflect.Type, c, within, members string) (facts Facts) {
 func Check(t testing.TB, headers string, facts ...Facts) {
 	t.Helper()
 	if err := compile(headers); err != nil {
-		if strict := os.Getenv("PURERDMA_STRICT"); strict != "" && strict != "0" {
-			t.Fatalf("needs a C compiler and %s: %v", headers, err)
-		}
-		t.Skipf("needs a C compiler and %s, which `make test` installs: %v", headers, err)
+		testenv.Lack(t, fmt.Sprintf("needs a C compiler and %s, which `make test` installs: %v", headers, err))
 	}
 	if err := compile(headers, facts...); err != nil {
 		t.Error(err)

@@ -11,6 +11,8 @@ import (
 	"slices"
 	"strings"
 	"testing"
+
+	"github.com/purerdma/purerdma/internal/testenv"
 )
 
 const (
@@ -80,7 +82,7 @@ func expectStatic(t *testing.T, path string, machine elf.Machine) {
 func TestDistIsStaticAndReproducible(t *testing.T) {
 	// The second builder has another directory, and habits that must not show.
 	habits := []string{"TZ=Asia/Tokyo", "CGO_ENABLED=1", "GOAMD64=v3", "GOARM64=v9.0"}
-	if os.Getenv("PURERDMA_SOAK") != "" {
+	if testenv.Soak() {
 		habits = append(habits, "GOCACHE="+t.TempDir())
 	}
 	var sums []string

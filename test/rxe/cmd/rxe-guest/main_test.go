@@ -12,6 +12,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/purerdma/purerdma/internal/testenv"
 	"github.com/purerdma/purerdma/test/rxe/internal/image"
 	"github.com/purerdma/purerdma/test/rxe/internal/vm"
 )
@@ -38,7 +39,7 @@ func requireImage(t *testing.T) {
 	if err == nil {
 		err = vm.Check(im)
 	}
-	if errors.Is(err, image.ErrNotPrepared) && !vm.Strict() {
+	if errors.Is(err, image.ErrNotPrepared) && !testenv.Strict() {
 		t.Skipf("%v; run `make test`", err)
 	}
 	if err != nil {

@@ -28,24 +28,14 @@ const (
 	silence = time.Minute
 )
 
-// StrictEnv makes a test fail where it would skip for want of a guest.
-const StrictEnv = "PURERDMA_STRICT"
-
-// Strict reports whether StrictEnv is on.
-func Strict() bool {
-	value := os.Getenv(StrictEnv)
-	return value != "" && value != "0"
-}
-
 // A Job is a program to run in a guest, in this process's directory and environment.
 type Job struct {
 	Image image.Image
 	// Agent is a program for the guest's architecture that links this package.
-	Agent     string
-	Args      []string
-	Outputs   []string // files and directories whose changes are copied back
-	TwoHosts  bool
-	MemoryMiB int
+	Agent    string
+	Args     []string
+	Outputs  []string // files and directories whose changes are copied back
+	TwoHosts bool
 	// Timeout, unless zero, is how long the program may run before the guest counts as hung.
 	Timeout time.Duration
 

@@ -69,11 +69,11 @@ func (j *Job) boot(s side, ports map[string]*os.File, wire *os.File) (*machine, 
 		return nil, err
 	}
 	defer initramfs.Close()
-	memory, err := setting(memoryEnv, j.MemoryMiB, 4096)
+	memory, err := setting(memoryEnv, 4096)
 	if err != nil {
 		return nil, err
 	}
-	cpus, err := setting(cpusEnv, 0, 2)
+	cpus, err := setting(cpusEnv, 2)
 	if err != nil {
 		return nil, err
 	}
@@ -118,18 +118,15 @@ func (m *machine) stop() {
 	<-m.ended
 }
 
-// setting returns the number in the environment, else chosen, else standard.
-func setting(env string, chosen, standard int) (string, error) {
+// setting returns the number in the environment, else standard.
+func setting(env string, standard int) (string, error) {
 	if text := os.Getenv(env); text != "" {
 		if n, err := strconv.Atoi(text); err != nil || n <= 0 {
 			return "", fmt.Errorf("%s=%s is not a positive number", env, text)
 		}
 		return text, nil
 	}
-	if chosen == 0 {
-		chosen = standard
-	}
-	return strconv.Itoa(chosen), nil
+	return strconv.Itoa(standard), nil
 }
 
 // useKVM also asks the CPU, since some sandboxes offer a /dev/kvm on which guests hang.
