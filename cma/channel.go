@@ -29,7 +29,7 @@ type channel struct {
 
 	// stopped is closed when the reader has ended, and err is set by then.
 	stopped chan struct{}
-	err     error
+	err     error // written under mu
 
 	// mu comes after every other lock, and is never held across a command.
 	mu sync.Mutex
@@ -74,18 +74,20 @@ func openNode() (int, error) {
 
 func (ch *channel) read() {
 	defer close(ch.stopped)
-	for {
-		event := new(abi.CMEvent)
-		if ch.err = ch.cm.NextEvent(event); ch.err != nil {
-			if ch.err != net.ErrClosed {
-				ch.log.Warn("rdma_cm's events can no longer be read", "err", ch.err)
-			}
-			return
-		}
-		ch.dispatch(event)
+	err := ch.cm.ReadEvents(ch.dispatch)
+	if err != net.ErrClosed {
+		ch.log.Warn("rdma_cm's events can no longer be read", "err", err)
+	}
+	ch.mu.Lock()
+	ch.err = err
+	waiting := slices.Collect(maps.Values(ch.ids))
+	ch.mu.Unlock()
+	for _, c := range waiting {
+		c.fail(err)
 	}
 }
 
+// dispatch keeps nothing of event, nor do the handlers.
 func (ch *channel) dispatch(event *abi.CMEvent) {
 	ch.mu.Lock()
 	to := ch.ids[event.Key]
@@ -123,7 +125,7 @@ func (ch *channel) enter(state cr.State) *id {
 	ch.mu.Lock()
 	defer ch.mu.Unlock()
 	ch.lastKey++
-	c := &id{channel: ch, key: ch.lastKey, state: state, arrived: make(chan struct{}, 1)}
+	c := &id{channel: ch, key: ch.lastKey, state: state, failure: ch.err, arrived: make(chan struct{}, 1)}
 	ch.ids[c.key] = c
 	return c
 }

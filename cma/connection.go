@@ -38,6 +38,7 @@ func (c *connection) establish(err error) (*rc.Endpoint, error) {
 		_ = c.ep.Close() // it has nothing to add to err
 		return nil, err
 	}
+	c.id.after(0, nil)
 	c.id.setState(cr.StateConnected)
 	c.id.handleWith(c.handle)
 	c.id.channel.log.Debug("connected", "peer", c.ep.RemoteAddr())
@@ -83,7 +84,7 @@ func (c *connection) release() {
 	if settled {
 		c.destroy()
 	} else {
-		c.id.after(disconnectTimeout, c.destroy)
+		c.id.after(disconnectTimeout, func() { c.id.channel.later(c.destroy) })
 	}
 }
 

@@ -5,8 +5,8 @@ import (
 	"context"
 	"net"
 	"net/netip"
+	"time"
 
-	"github.com/purerdma/purerdma/cr"
 	"github.com/purerdma/purerdma/internal/abi"
 	"github.com/purerdma/purerdma/internal/adapter"
 	"github.com/purerdma/purerdma/rc"
@@ -90,7 +90,7 @@ func (a *Adapter) dialRC(ctx context.Context, p *rc.Prepared, address string, pr
 	if err != nil {
 		return nil, err
 	}
-	conn, err := a.connectRC(p, c.id, &c.route, c.reply.Conn())
+	conn, err := a.connectRC(p, c.id, &c.route, c.reply.Conn().Private.Bytes())
 	if err != nil {
 		c.refuse(err)
 		return nil, err
@@ -98,33 +98,10 @@ func (a *Adapter) dialRC(ctx context.Context, p *rc.Prepared, address string, pr
 	return conn.establish(c.answer((*abi.CM).Establish))
 }
 
-// replied is a call that the listener has accepted.
-type replied struct {
-	*call
-	reply *abi.CMEvent
-}
-
 // request sends ours to each address of a name until one replies. The caller
 // must destroy the cm_id.
-func (a *Adapter) request(ctx context.Context, space abi.PortSpace, address string, ours *abi.CMConnParam) (replied, error) {
-	const awaited = "a reply (the listener is slow, or a firewall is blocking RoCE's UDP port 4791)"
-	want := abi.CMConnectResponse
-	if space == abi.PortSpaceUDP {
-		want = abi.CMEstablished
-	}
-	return adapter.TryEach(ctx, address, func(addr netip.AddrPort) (r replied, err error) {
-		if r.call, err = a.resolve(ctx, space, addr); err != nil {
-			return r, err
-		}
-		r.setState(cr.StateRepPending)
-		if err = r.do(func(cm *abi.CM, h abi.CMID) error { return cm.Connect(h, ours) }); err == nil {
-			r.reply, err = r.expect(ctx, want, awaited)
-		}
-		if err != nil {
-			r.destroy(err)
-			return replied{}, err
-		}
-		r.setState(cr.StateRTUPending)
-		return r, nil
+func (a *Adapter) request(ctx context.Context, space abi.PortSpace, address string, ours *abi.CMConnParam) (*call, error) {
+	return adapter.TryEach(ctx, address, func(addr netip.AddrPort) (*call, error) {
+		return a.reach(ctx, attempt{space: space, request: ours, deadline: time.Now().Add(a.cfg.HandshakeTimeout)}, addr)
 	})
 }

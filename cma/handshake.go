@@ -31,7 +31,7 @@ func describeUD(u *ud.Endpoint, privateData []byte) *abi.CMConnParam {
 }
 
 // connectRC takes p over, and to RTS. From then on the endpoint ends the cm_id.
-func (a *Adapter) connectRC(p *rc.Prepared, c *id, route *abi.CMRoute, told *abi.CMConnParam) (_ *connection, err error) {
+func (a *Adapter) connectRC(p *rc.Prepared, c *id, route *abi.CMRoute, privateData []byte) (_ *connection, err error) {
 	defer p.Close()
 	var rtr, rts abi.CMQPAttr
 	if err := c.answer(func(cm *abi.CM, h abi.CMID) (err error) {
@@ -52,7 +52,7 @@ func (a *Adapter) connectRC(p *rc.Prepared, c *id, route *abi.CMRoute, told *abi
 	local, remote := a.addresses(route)
 	conn.ep, err = a.base.Connect(p, rc.Peer{
 		Path: pathOf(&rtr.Path), QPN: rtr.DestQPN, MTU: mtu, ReadDepth: int(rts.MaxRdAtomic), SendPSN: rts.SQPSN, RecvPSN: rtr.RQPSN,
-		PrivateData: told.Private.Bytes(), LocalAddr: local, RemoteAddr: remote,
+		PrivateData: privateData, LocalAddr: local, RemoteAddr: remote,
 		KeepAlive: a.cfg.KeepAlive, OnEnd: conn.disconnect, OnClose: conn.release,
 	})
 	return conn, err

@@ -2,7 +2,6 @@ package cma
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"net"
 	"os"
@@ -35,7 +34,11 @@ type id struct {
 	// mu is held while the handler runs, and comes before commanding.
 	mu      sync.Mutex
 	handler func(*abi.CMEvent)
+	// advance, if set, sees each event before it is queued, and tells whether it
+	// has dealt with it.
+	advance func(*abi.CMEvent) (bool, error)
 	queue   []*abi.CMEvent
+	failure error // what next returns once the queue is empty
 	arrived chan struct{}
 }
 
@@ -73,16 +76,16 @@ func (c *id) setState(state cr.State) {
 	c.state = state
 }
 
-// after runs chore after d, unless the cm_id is destroyed first. It replaces the
-// one before.
-func (c *id) after(d time.Duration, chore func()) {
+// after runs f after d, unless the cm_id is destroyed first. It replaces the one
+// before, and a nil f only does that.
+func (c *id) after(d time.Duration, f func()) {
 	c.commanding.Lock()
 	defer c.commanding.Unlock()
 	if c.timer != nil {
 		c.timer.Stop()
 	}
-	if !c.destroyed {
-		c.timer = time.AfterFunc(d, func() { c.channel.later(chore) })
+	if c.timer = nil; f != nil && !c.destroyed {
+		c.timer = time.AfterFunc(d, f)
 	}
 }
 
@@ -123,17 +126,35 @@ func (c *id) deliver(event *abi.CMEvent) {
 		c.handler(event)
 		return
 	}
-	// Taking this step here spares the dialer a wake-up. RoCE's needs no exchange.
-	if event.Type == abi.CMAddrResolved {
-		err := c.do(func(cm *abi.CM, h abi.CMID) error { return cm.ResolveRoute(h, resolveTimeout) })
-		errno, failed := errors.AsType[unix.Errno](err)
-		if !failed {
+	if c.advance != nil {
+		if taken, err := c.advance(event); err != nil {
+			c.failLocked(err)
+			return
+		} else if taken {
 			return
 		}
-		event.Type, event.Status = abi.CMRouteError, -int32(errno)
 	}
-	c.queue = append(c.queue, event)
+	c.queue = append(c.queue, new(*event))
 	signal(c.arrived)
+}
+
+// fail ends the wait for events. The first cause stays.
+func (c *id) fail(cause error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.failLocked(cause)
+}
+
+func (c *id) failLocked(cause error) {
+	if c.failure == nil {
+		c.failure = cause
+	}
+	signal(c.arrived)
+}
+
+// timedOut is the failure of a handshake whose time is up.
+func timedOut(awaited string) error {
+	return fmt.Errorf("the handshake timed out waiting for %s: %w", awaited, os.ErrDeadlineExceeded)
 }
 
 // handleWith gives the queued and all later events to handler, which must not block.
@@ -143,36 +164,31 @@ func (c *id) handleWith(handler func(*abi.CMEvent)) {
 	for _, event := range c.queue {
 		handler(event)
 	}
-	c.handler, c.queue = handler, nil
+	c.handler, c.advance, c.queue = handler, nil, nil
 }
 
-// next waits for an event, which awaited describes. It has one caller at a time.
-func (c *id) next(ctx context.Context, deadline time.Time, awaited string) (*abi.CMEvent, error) {
-	timeout := time.NewTimer(time.Until(deadline))
-	defer timeout.Stop()
+// next waits for an event. It has one caller at a time.
+func (c *id) next(ctx context.Context) (*abi.CMEvent, error) {
 	for {
-		if event := c.take(); event != nil {
-			return event, nil
+		if event, err := c.take(); event != nil || err != nil {
+			return event, err
 		}
 		select {
 		case <-c.arrived:
 		case <-ctx.Done():
 			return nil, ctx.Err()
-		case <-c.channel.stopped:
-			return nil, c.channel.err
-		case <-timeout.C:
-			return nil, fmt.Errorf("the handshake timed out waiting for %s: %w", awaited, os.ErrDeadlineExceeded)
 		}
 	}
 }
 
-func (c *id) take() (event *abi.CMEvent) {
+func (c *id) take() (event *abi.CMEvent, err error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if len(c.queue) > 0 {
-		event, c.queue = c.queue[0], c.queue[1:]
+	if len(c.queue) == 0 {
+		return nil, c.failure
 	}
-	return event
+	event, c.queue = c.queue[0], c.queue[1:]
+	return event, nil
 }
 
 // signal wakes the receiver of a channel that has room for one token.

@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"net"
 	"sync"
-	"time"
 
 	"github.com/purerdma/purerdma/internal/abi"
 	"github.com/purerdma/purerdma/internal/adapter"
@@ -90,7 +89,7 @@ func (l *Listener) handle(event *abi.CMEvent, isUD bool) {
 
 func (l *Listener) admit(c *id, event *abi.CMEvent, isUD bool) (err error) {
 	a := l.adapter
-	r := &Request{listener: l, id: c, isUD: isUD, deadline: time.Now().Add(a.cfg.HandshakeTimeout)}
+	r := &Request{listener: l, id: c, isUD: isUD}
 	if r.route, err = c.route(); err != nil {
 		return err
 	}
@@ -101,8 +100,9 @@ func (l *Listener) admit(c *id, event *abi.CMEvent, isUD bool) (err error) {
 		r.privateData = bytes.Clone(event.UD.Private.Bytes())
 		r.dialer = takeTrailer(r.privateData, ud.NewAddr(r.route.Remote.AddrPort().Addr().As16(), 0, abi.CMUDQKey))
 	} else {
-		r.told = event.Conn()
-		r.privateData = bytes.Clone(r.told.Private.Bytes())
+		told := event.Conn()
+		r.readsIn, r.readsOut = told.ResponderResources, told.InitiatorDepth
+		r.privateData = bytes.Clone(told.Private.Bytes())
 	}
 
 	l.mu.Lock()
@@ -114,7 +114,7 @@ func (l *Listener) admit(c *id, event *abi.CMEvent, isUD bool) (err error) {
 		return errBacklog
 	}
 	r.place = l.pending.PushBack(r)
-	c.after(a.cfg.HandshakeTimeout, func() { r.drop(errUnanswered) })
+	c.after(a.cfg.HandshakeTimeout, r.expire)
 	signal(l.arrived)
 	return nil
 }

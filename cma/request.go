@@ -8,7 +8,6 @@ import (
 	"os"
 	"slices"
 	"sync/atomic"
-	"time"
 
 	"github.com/purerdma/purerdma/cr"
 	"github.com/purerdma/purerdma/internal/abi"
@@ -30,12 +29,11 @@ type Request struct {
 	place       *list.Element // in the listener's queue
 	id          *id
 	route       abi.CMRoute
-	deadline    time.Time
 	privateData []byte
 
-	isUD   bool
-	told   *abi.CMConnParam // RC only
-	dialer ud.Addr          // UD only; it has no QPN unless the dialer told it
+	isUD              bool
+	readsIn, readsOut uint8   // RC only: the most that the dialer allows us
+	dialer            ud.Addr // UD only; it has no QPN unless the dialer told it
 
 	// settled is set by whoever may answer, to what later answers fail with.
 	settled atomic.Pointer[error]
@@ -83,16 +81,16 @@ func (r *Request) AcceptPrepared(ctx context.Context, p *rc.Prepared, privateDat
 
 func (r *Request) acceptRC(ctx context.Context, p *rc.Prepared, privateData []byte) (*rc.Endpoint, error) {
 	reply := describeRC(p, privateData)
-	reply.ResponderResources = min(reply.ResponderResources, r.told.ResponderResources)
-	reply.InitiatorDepth = min(reply.InitiatorDepth, r.told.InitiatorDepth)
-	conn, err := r.listener.adapter.connectRC(p, r.id, &r.route, r.told)
+	reply.ResponderResources = min(reply.ResponderResources, r.readsIn)
+	reply.InitiatorDepth = min(reply.InitiatorDepth, r.readsOut)
+	conn, err := r.listener.adapter.connectRC(p, r.id, &r.route, r.privateData)
 	if err != nil {
 		return nil, err
 	}
 	if err := r.reply(reply); err != nil {
 		return conn.establish(err)
 	}
-	event, err := r.id.next(ctx, r.deadline, "the dialer's confirmation")
+	event, err := r.id.next(ctx)
 	if err != nil {
 		return conn.establish(err)
 	}
@@ -194,6 +192,12 @@ func (r *Request) claim(kind cr.QPType, privateData []byte, limit int) error {
 		return *r.settled.Load()
 	}
 	return nil
+}
+
+// expire ends the handshake, answered or not.
+func (r *Request) expire() {
+	r.id.fail(timedOut("the dialer's confirmation"))
+	r.id.channel.later(func() { r.drop(errUnanswered) })
 }
 
 // drop refuses the request, unless it has been answered.

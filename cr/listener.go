@@ -204,6 +204,7 @@ func (l *Listener) accept() error {
 	if err := l.p.watch(unix.EPOLL_CTL_ADD, fd, r.id, unix.EPOLLIN); err != nil {
 		r.mark(err)
 	}
+	r.socketReady() // the request mostly comes with the connection
 	return nil
 }
 

@@ -57,6 +57,7 @@ func dialSocket(remote netip.AddrPort) (fd int, local netip.AddrPort, err error)
 	if err != nil {
 		return noSocket, local, err
 	}
+	_ = setOptions(fd, delayAcks) // the handshake works without
 	if err = sockcall.Connect(fd, sa); err == nil || err == unix.EINPROGRESS {
 		local, err = localAddr(fd)
 	} else {
@@ -106,11 +107,16 @@ func listenSocket(addr netip.AddrPort, keepAlive time.Duration) (_ int, bound ne
 	if err := unix.Listen(fd, math.MaxUint16); err != nil {
 		return noSocket, bound, os.NewSyscallError("listen", err)
 	}
+	_ = setOptions(fd, delayAcks) // after listen, which resets it
 	bound, err = localAddr(fd)
 	return fd, bound, err
 }
 
 type option struct{ level, name, value int }
+
+// delayAcks lets each message of a handshake carry the acknowledgement of the one
+// before, which saves three of its nine segments.
+var delayAcks = option{unix.IPPROTO_TCP, unix.TCP_QUICKACK, 0}
 
 func setOptions(fd int, options ...option) error {
 	for _, o := range options {

@@ -138,7 +138,7 @@ func (c *Conn) sendFIN() error {
 	}
 	c.out.fin = true
 	c.e.cq.Wake() // for a Write that is waiting
-	if c.canPost() {
+	if c.e.canPost() {
 		return c.postEmpty(headerFIN)
 	}
 	if _, err := c.e.sendBlocked(); err != ErrPeerClosed {

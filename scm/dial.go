@@ -87,15 +87,13 @@ func (a *Adapter) dialRC(ctx context.Context, p *rc.Prepared, address string, pr
 		return nil, err
 	}
 	// Nobody will answer the probe once the listener has left.
-	probing, stop := context.WithCancel(ctx)
-	defer stop()
 	err = record.Attach(func() {
-		if !errors.Is(record.Err(), net.ErrClosed) {
-			stop()
+		if left := record.Err(); !errors.Is(left, net.ErrClosed) {
+			go ep.Abort(left)
 		}
 	})
 	if err == nil {
-		err = ep.Probe(probing)
+		err = ep.Probe(ctx)
 	}
 	if err == nil {
 		err = record.Confirm()

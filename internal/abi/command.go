@@ -3,7 +3,7 @@ package abi
 import (
 	"encoding/binary"
 	"runtime"
-	"sync"
+	"sync/atomic"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -24,32 +24,17 @@ type command struct {
 	attrs  [maxAttrs]ioctlAttr
 	arena  [arenaSize]byte
 
-	// brief says that the kernel will not wait; see Trigger.Fire.
+	// brief says that the kernel will not wait; see fire.
 	brief   bool
 	used    int
 	outputs []output
 	pins    runtime.Pinner
+	pinned  bool
+	// inUse is set while a resident command is lent, and never on another.
+	inUse atomic.Bool
 }
 
 type output struct{ dst, src []byte }
-
-var commands = sync.Pool{New: func() any { return new(command) }}
-
-// newCommand returns an empty, pinned command, which the caller must release.
-func newCommand(driver DriverID, object Object, m method) *command {
-	c := commands.Get().(*command)
-	c.pins.Pin(c)
-	c.header = ioctlHeader{Length: uint16(unsafe.Sizeof(c.header)), Object: object, Method: m, Driver: driver}
-	return c
-}
-
-func (c *command) release() {
-	clear(c.arena[:c.used])
-	clear(c.outputs)
-	c.brief, c.used, c.outputs = false, 0, c.outputs[:0]
-	c.pins.Unpin()
-	commands.Put(c)
-}
 
 // take reserves n zeroed bytes of the arena, aligned to eight.
 func (c *command) take(n int) []byte {
@@ -91,7 +76,7 @@ func (c *command) out(id attrID, dst []byte) {
 
 // outPinned adds an output too large for the arena, by pinning it.
 func (c *command) outPinned(id attrID, dst []byte) {
-	c.pins.Pin(&dst[0])
+	c.pin(&dst[0])
 	c.add(id, len(dst), Address(dst))
 }
 
@@ -147,4 +132,19 @@ func (c *command) call(trap, a1, a2, a3 uintptr) error {
 		copy(o.dst, o.src)
 	}
 	return nil
+}
+
+// fire makes a system call. With brief set the Go scheduler is not told, which is
+// quicker, but holds up this P and the collector until the kernel returns.
+func fire(brief bool, trap, a1, a2, a3 uintptr) (errno unix.Errno) {
+	for {
+		if brief {
+			_, _, errno = unix.RawSyscall(trap, a1, a2, a3)
+		} else {
+			_, _, errno = unix.Syscall(trap, a1, a2, a3)
+		}
+		if errno != unix.EINTR {
+			return errno
+		}
+	}
 }

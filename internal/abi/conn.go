@@ -14,7 +14,7 @@ type Conn struct {
 	driver   DriverID
 	useWrite bool
 
-	// writeRefused is set once write() has failed on the ioctl route; see Trigger.
+	// writeRefused is set once write() has failed on the ioctl route; see tryWrite.
 	writeRefused atomic.Bool
 }
 
@@ -94,18 +94,42 @@ func (c *Conn) create(object Object, m method, id attrID, build func(*command)) 
 
 // send sends a command of the write interface by the connection's route.
 func (c *Conn) send(code writeCommand, req, resp []byte, d DriverData) error {
-	return c.sendAs(false, code, req, resp, d)
-}
-
-func (c *Conn) sendAs(brief bool, code writeCommand, req, resp []byte, d DriverData) error {
 	cmd := newCommand(c.driver, ObjectDevice, methodInvokeWrite)
 	defer cmd.release()
-	cmd.brief = brief
 	if c.useWrite {
 		return cmd.write(c.fd, cmd.layWrite(code, req, resp, d))
 	}
 	cmd.wrapWrite(code, req, resp, d)
 	return cmd.ioctl(c.fd)
+}
+
+// sendBrief is send for a frequent command that has no answer and will not wait.
+func (c *Conn) sendBrief(code writeCommand, req []byte) error {
+	cmd := newCommand(c.driver, ObjectDevice, methodInvokeWrite)
+	defer cmd.release()
+	if settled, err := c.tryWrite(true, cmd.layWrite(code, req, nil, DriverData{})); settled {
+		return err
+	}
+	cmd.brief = true
+	cmd.wrapWrite(code, req, nil, DriverData{})
+	return cmd.ioctl(c.fd)
+}
+
+// tryWrite sends a frequent command by write() even on the ioctl route, since the
+// kernel parses that in about two thirds of the time. Once write() has been refused
+// the whole Conn keeps to the ioctl, which the caller must use unless settled.
+func (c *Conn) tryWrite(brief bool, message []byte) (settled bool, err error) {
+	if !c.useWrite && c.writeRefused.Load() {
+		return false, nil
+	}
+	switch errno := fire(brief, unix.SYS_WRITE, uintptr(c.fd), uintptr(Address(message)), uintptr(len(message))); {
+	case errno == 0:
+		return true, nil
+	case c.useWrite || errno != unix.EACCES && errno != unix.EPERM:
+		return true, explainWrite(errno)
+	}
+	c.writeRefused.Store(true)
+	return false, nil
 }
 
 // noMethod reports whether the kernel lacks a native method, so that its twin

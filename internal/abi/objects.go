@@ -109,7 +109,10 @@ func (c *Conn) CreateQP(init QPInit, d DriverData) (info QPInfo, err error) {
 // ModifyQP changes a queue pair. Setting its path may wait for a neighbour.
 // Brief says that this change will not.
 func (c *Conn) ModifyQP(change *QPChange, brief bool) error {
-	return c.sendAs(brief, cmdModifyQP, Bytes(change), nil, DriverData{})
+	if brief {
+		return c.sendBrief(cmdModifyQP, Bytes(change))
+	}
+	return c.send(cmdModifyQP, Bytes(change), nil, DriverData{})
 }
 
 // QueryQP returns the attributes of a queue pair that mask names.

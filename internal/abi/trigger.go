@@ -9,9 +9,7 @@ import (
 // Trigger is a data-path command that is laid out once and sent many times
 // without allocating. One goroutine at a time may use it.
 //
-// It is laid out for both routes. Even on the ioctl route it goes by write(),
-// which the kernel parses in about two thirds of the time, until write() is
-// refused once; from then on the whole Conn keeps to the ioctl.
+// It is laid out for both routes; see Conn.tryWrite.
 type Trigger struct {
 	conn    *Conn
 	cmd     *command
@@ -35,42 +33,20 @@ func (c *Conn) Arm(cq Handle, solicitedOnly bool) *Trigger {
 }
 
 func (c *Conn) trigger(code writeCommand, req, resp []byte) *Trigger {
-	cmd := newCommand(c.driver, ObjectDevice, methodInvokeWrite)
+	cmd := newLastingCommand(c.driver, ObjectDevice, methodInvokeWrite)
 	cmd.wrapWrite(code, req, resp, DriverData{})
 	return &Trigger{c, cmd, cmd.layWrite(code, req, resp, DriverData{})}
 }
 
-// Fire sends the command. With brief set the Go scheduler is not told, which
-// is quicker, but holds up this P and the collector until the kernel returns.
+// Fire sends the command. Brief says that the kernel will soon return; see fire.
 func (t *Trigger) Fire(brief bool) error {
-	c := t.conn
-	if c.useWrite || !c.writeRefused.Load() {
-		errno := fire(brief, unix.SYS_WRITE, uintptr(c.fd), uintptr(Address(t.message)), uintptr(len(t.message)))
-		switch {
-		case errno == 0:
-			return nil
-		case c.useWrite || errno != unix.EACCES && errno != unix.EPERM:
-			return explainWrite(errno)
-		}
-		c.writeRefused.Store(true)
+	if settled, err := t.conn.tryWrite(brief, t.message); settled {
+		return err
 	}
-	if errno := fire(brief, unix.SYS_IOCTL, uintptr(c.fd), verbsIoctl, uintptr(unsafe.Pointer(t.cmd))); errno != 0 {
+	if errno := fire(brief, unix.SYS_IOCTL, uintptr(t.conn.fd), verbsIoctl, uintptr(unsafe.Pointer(t.cmd))); errno != 0 {
 		return errno
 	}
 	return nil
-}
-
-func fire(brief bool, trap, a1, a2, a3 uintptr) (errno unix.Errno) {
-	for {
-		if brief {
-			_, _, errno = unix.RawSyscall(trap, a1, a2, a3)
-		} else {
-			_, _, errno = unix.Syscall(trap, a1, a2, a3)
-		}
-		if errno != unix.EINTR {
-			return errno
-		}
-	}
 }
 
 // Release unpins the command. It must be called, once, before the Trigger is dropped,

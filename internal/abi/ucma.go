@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net"
 	"os"
+	"sync"
 	"syscall"
 	"time"
 	"unsafe"
@@ -18,6 +19,10 @@ import (
 type CM struct {
 	file *os.File
 	raw  syscall.RawConn
+
+	// open is read-held across a command on fd, which is -1 once closed.
+	open sync.RWMutex
+	fd   int
 }
 
 // NewCM takes an open node over, even when it fails.
@@ -33,12 +38,17 @@ func NewCM(fd int) (*CM, error) {
 		_ = file.Close()
 		return nil, err
 	}
-	return &CM{file, raw}, nil
+	return &CM{file: file, raw: raw, fd: fd}, nil
 }
 
-// Close wakes NextEvent, waits for the calls in progress and closes the node,
+// Close waits for the calls in progress, ends ReadEvents and closes the node,
 // which destroys the cm_ids that are left.
-func (cm *CM) Close() error { return cm.file.Close() }
+func (cm *CM) Close() error {
+	cm.open.Lock()
+	cm.fd = -1
+	cm.open.Unlock()
+	return cm.file.Close()
+}
 
 // layCM lays a command out for write(), and returns the bytes to write. The
 // address of resp goes to the given offset of req.
@@ -63,14 +73,16 @@ func (c *command) writeCM(fd uintptr, message []byte) error {
 }
 
 // send sends the command that lay describes.
-func (cm *CM) send(lay func(*command) []byte) (err error) {
+func (cm *CM) send(lay func(*command) []byte) error {
 	c := newCommand(0, 0, 0)
 	defer c.release()
 	message := lay(c)
-	if cm.raw.Control(func(fd uintptr) { err = c.writeCM(fd, message) }) != nil {
+	cm.open.RLock()
+	defer cm.open.RUnlock()
+	if cm.fd < 0 {
 		return net.ErrClosed
 	}
-	return explainCM(err)
+	return explainCM(c.writeCM(uintptr(cm.fd), message))
 }
 
 // ask sends a command that starts with the address of its answer, if it has one.
@@ -87,18 +99,25 @@ func explainCM(err error) error {
 	return err
 }
 
-// NextEvent waits for an event, parked in Go's netpoller.
-func (cm *CM) NextEvent(event *CMEvent) (err error) {
-	c := newCommand(0, 0, 0)
+// ReadEvents calls handle for each event, and in between parks in Go's netpoller.
+// The event is handle's only until it returns. ReadEvents ends with an error, which
+// after Close is net.ErrClosed.
+func (cm *CM) ReadEvents(handle func(*CMEvent)) (err error) {
+	c := newLastingCommand(0, 0, 0)
 	defer c.release()
-	message := c.layCM(cmGetEvent, Bytes(new(uint64)), Bytes(event), 0)
-	if cm.raw.Read(func(fd uintptr) bool {
+	var event CMEvent
+	message := c.layCM(cmGetEvent, Bytes(new(uint64)), Bytes(&event), 0)
+	next := func(fd uintptr) bool {
 		err = c.writeCM(fd, message)
 		return err != unix.EAGAIN
-	}) != nil {
-		return net.ErrClosed
 	}
-	return explainCM(err)
+	for cm.raw.Read(next) == nil {
+		if err != nil {
+			return explainCM(err)
+		}
+		handle(&event)
+	}
+	return net.ErrClosed
 }
 
 // Conn returns the parameters of an event of the TCP port space.

@@ -8,7 +8,6 @@ import (
 	"errors"
 	"io"
 	"log/slog"
-	"net"
 	"sync"
 	"sync/atomic"
 
@@ -41,13 +40,14 @@ type Base struct {
 	// Dropped counts the datagrams that the UD endpoints have dropped.
 	Dropped atomic.Uint64
 
-	// closing ends when Close starts, and takes every operation's context along.
+	// closing ends when Close starts.
 	closing    context.Context
 	startClose context.CancelFunc
 	operations sync.WaitGroup
 	closeOnce  sync.Once
 
 	mu       sync.Mutex // orders operations.Add before Close's Wait
+	newest   *operation // of those in progress
 	children map[*Child]bool
 	// udOpen has a context for each UD endpoint, which ends when it has closed.
 	udOpen map[*ud.Endpoint]context.Context
@@ -119,31 +119,6 @@ func (b *Base) choosePort(port int) error {
 	return nil
 }
 
-// Do runs an operation that makes something on the adapter. Close ends its
-// context and waits for it, so whatever it has handed to Own by then is closed.
-func Do[T any](ctx context.Context, b *Base, operation func(context.Context) (T, error)) (none T, err error) {
-	if err := ctx.Err(); err != nil {
-		return none, err
-	}
-	b.mu.Lock()
-	if b.closing.Err() != nil {
-		b.mu.Unlock()
-		return none, net.ErrClosed
-	}
-	b.operations.Add(1)
-	b.mu.Unlock()
-	defer b.operations.Done()
-
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
-	defer context.AfterFunc(b.closing, cancel)()
-	made, err := operation(ctx)
-	if err != nil && b.closing.Err() != nil {
-		return none, net.ErrClosed
-	}
-	return made, err
-}
-
 // Connect connects p, and has Close close the endpoint. It belongs inside Do.
 // peer.OnClose, if set, is still called.
 func (b *Base) Connect(p *rc.Prepared, peer rc.Peer) (*rc.Endpoint, error) {
@@ -198,10 +173,7 @@ func (b *Base) NewUD(cfg *ud.Config, qkey uint32) (*ud.Endpoint, error) {
 // is not nil. Later calls wait for the first, and return nil.
 func (b *Base) Close(stopManager func() error) (err error) {
 	b.closeOnce.Do(func() {
-		b.mu.Lock()
-		b.startClose()
-		b.mu.Unlock()
-		b.operations.Wait()
+		b.endOperations()
 		if err = closeAll(b.Children()); stopManager != nil {
 			err = errors.Join(err, stopManager())
 		}

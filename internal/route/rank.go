@@ -51,27 +51,29 @@ func (w Want) model() (netip.Addr, bool) {
 
 // best returns the usable entry that ranks highest, and of equals the first.
 func best(table []candidate, w Want) (chosen candidate, found bool) {
-	var top []int
+	var top merits
 	for _, c := range table {
 		if !usable(c.GIDEntry) || !w.reaches(c.GID) {
 			continue
 		}
-		if r := rank(c, w); !found || slices.Compare(r, top) > 0 {
+		if r := rank(c, w); !found || slices.Compare(r[:], top[:]) > 0 {
 			chosen, top, found = c, r, true
 		}
 	}
 	return chosen, found
 }
 
-// rank lists a candidate's merits, the weightiest first.
-func rank(c candidate, w Want) []int {
+// merits holds what speaks for a candidate, the weightiest first.
+type merits [7]int
+
+func rank(c candidate, w Want) merits {
 	ip := c.GID.Addr()
 	model, hasModel := w.model()
 	var prefix int
 	if hasModel {
 		prefix = commonPrefix(c.GID, model.As16())
 	}
-	return []int{
+	return merits{
 		score(w.Peer == uverbs.GID{} || ip.IsLinkLocalUnicast() == model.IsLinkLocalUnicast()),
 		score(w.isLocal(c.GIDEntry)),
 		score(c.owned),

@@ -6,8 +6,11 @@ import (
 	"encoding/binary"
 	"errors"
 	"log"
+	"math"
+	"sync/atomic"
 	"time"
 
+	"github.com/purerdma/purerdma/internal/cmtest"
 	"github.com/purerdma/purerdma/rc"
 )
 
@@ -47,28 +50,30 @@ func (a *actor) serve(ctx context.Context) (_ figures, err error) {
 	if err != nil {
 		return nil, err
 	}
-	return nil, untilDismissed(l.Addr(), func() error {
-		for i := 0; ; i++ {
-			req, err := l.Next(ctx)
-			if err != nil {
-				return err
-			}
-			go func() {
-				var ep *rc.Endpoint
-				var err error
-				data := req.PrivateData()
-				if i < len(prepared) {
-					ep, err = req.AcceptPrepared(ctx, prepared[i], data)
-				} else {
-					ep, err = req.Accept(ctx, data, smallMessages)
-				}
-				if err != nil {
-					log.Print(err) // the client judges the run
-				} else if bytes.HasPrefix(data, []byte{byte(echo)}) {
-					echoAll(ctx, ep)
-				}
-			}()
+	var taken atomic.Int64
+	answer := func(req cmtest.Request) {
+		var ep *rc.Endpoint
+		var err error
+		data := req.PrivateData()
+		if i := int(taken.Add(1)) - 1; i < len(prepared) {
+			ep, err = req.AcceptPrepared(ctx, prepared[i], data)
+		} else {
+			ep, err = req.Accept(ctx, data, smallMessages)
 		}
+		if err != nil {
+			log.Print(err) // the client judges the run
+		} else if bytes.HasPrefix(data, []byte{byte(echo)}) {
+			go echoAll(ctx, ep)
+		}
+	}
+	return nil, untilDismissed(l.Addr(), func() error {
+		return each(math.MaxInt, a.depth, func(int) error {
+			req, err := l.Next(ctx)
+			if err == nil {
+				answer(req)
+			}
+			return err
+		})
 	})
 }
 
@@ -88,7 +93,7 @@ func (a *actor) dialPrepared(ctx context.Context) (figures, error) {
 		return nil, err
 	}
 	data, start := hold.privateData(), time.Now()
-	err = each(a.n, a.depth, func(i int) error {
+	err = inBursts(a.n, a.depth, func(i int) error {
 		ep, err := a.adapter.DialPrepared(ctx, prepared[i], a.address, data)
 		if err == nil && !bytes.HasPrefix(ep.PrivateData(), data) {
 			return errors.New("the reply has the wrong private data")

@@ -109,4 +109,28 @@ func each(n, workers int, work func(i int) error) error {
 	return errors.Join(failures...)
 }
 
+// inBursts is each as dtestcm does it: a burst starts when the whole of the last has ended.
+func inBursts(n, size int, work func(i int) error) error {
+	turns, results := make(chan int, size), make(chan error, size)
+	defer close(turns)
+	for range size {
+		go func() {
+			for i := range turns {
+				results <- work(i)
+			}
+		}()
+	}
+	var err error
+	for first := 0; first < n && err == nil; first += size {
+		end := min(first+size, n)
+		for i := first; i < end; i++ {
+			turns <- i
+		}
+		for range end - first {
+			err = errors.Join(err, <-results)
+		}
+	}
+	return err
+}
+
 func microseconds(d time.Duration) float64 { return float64(d) / float64(time.Microsecond) }

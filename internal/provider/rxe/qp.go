@@ -10,10 +10,11 @@ import (
 
 // Linux 6.1 carries a transfer out inside the doorbell, so only a small one
 // may keep the Go scheduler waiting. Work is counted in bytes, and a request
-// costs about as much as requestWork of them.
+// costs about as much as requestWork of them. A brief doorbell takes about as long
+// as a write of 64 KiB.
 const (
 	requestWork = 1 << 10
-	briefWork   = 36 << 10
+	briefWork   = 72 << 10
 )
 
 type qp struct {
