@@ -3,6 +3,7 @@ package main
 import (
 	"errors"
 	"os/exec"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -51,17 +52,31 @@ func TestARunThatHangsIsKilled(t *testing.T) {
 	}
 }
 
-func TestTableJudgesTheRatioOfMedians(t *testing.T) {
+func TestTableJudgesTheMedianRatioOfARound(t *testing.T) {
 	ours, peer, broken := &trial{}, &trial{name: "C"}, &trial{}
 	got := tables([]row{
 		versus("", "time", keyRTT, ours, peer, atMost(1.1)),
 		versus("", "rate", keyRate, ours, peer, atLeast(1.5)),
 		versus("", "none", keyRate, broken, peer, atLeast(1)),
-	}, samples{{ours, keyRTT}: {90, 10, 20, 40}, {peer, keyRTT}: {20, 25, 30}, {ours, keyRate}: {300}, {peer, keyRate}: {200}})
-	const want = "| time | 30.0 us (10.0 to 90.0) | C | 25.0 us (20.0 to 30.0) | 1.20x | at most 1.1x: MISSED | 3 |\n" +
+	}, samples{
+		{ours, keyRTT}: {0: 90, 1: 10, 2: 20, 3: 40}, {peer, keyRTT}: {0: 30, 1: 20, 3: 25},
+		{ours, keyRate}: {0: 300}, {peer, keyRate}: {0: 200},
+	})
+	const want = "| time | 30.0 us (10.0 to 90.0) | C | 25.0 us (20.0 to 30.0) | 1.60x (0.50 to 3.00) | at most 1.1x: MISSED | 3 |\n" +
 		"| rate | 300 /s | C | 200 /s | 1.50x | at least 1.5x: met | 1 |\n" +
 		"| none | failed | C | 200 /s |  |  | 0 |\n"
 	if !strings.HasSuffix(got, want) {
 		t.Errorf("the table is%s\nand should end with\n%s", got, want)
+	}
+}
+
+func TestComparedTrialsShareAGroup(t *testing.T) {
+	a, b, c, alone := &trial{}, &trial{}, &trial{}, &trial{}
+	groups := groupsOf([]row{
+		versus("", "", keyRTT, a, b, target{}), {ours: figure{alone, keyRTT}},
+		versus("", "", keyRTT, c, a, target{}), versus("", "", keyRTT, b, b, target{}),
+	})
+	if len(groups) != 2 || !slices.Equal(groups[0], []*trial{alone}) || len(groups[1]) != 3 {
+		t.Errorf("the groups are %v", groups)
 	}
 }

@@ -2,7 +2,8 @@
 // and prints the result as Markdown. `make bench` runs it in a guest.
 //
 // Every figure comes from a client and a server process. Each round runs all of
-// them in a new order, so that drift in the machine's speed hits all alike.
+// them in a new order, with those that are compared next to each other, because a
+// shared machine's speed changes from one minute to the next.
 package main
 
 import (
@@ -12,7 +13,6 @@ import (
 	"fmt"
 	"io"
 	"log"
-	"math/rand/v2"
 	"os"
 	"os/signal"
 	"regexp"
@@ -42,12 +42,12 @@ func main() {
 	flag.StringVar(&s.program, "program", "bin/scm-pingpong", "`path` of scm-pingpong")
 	flag.StringVar(&s.rows, "rows", "", "run only the rows whose names match this `regexp`")
 	flag.IntVar(&s.rounds, "rounds", 8, "how many times each figure is measured")
-	flag.IntVar(&s.slowRounds, "slow-rounds", 1, "the same for the rows with thousands of connections, which take up to a minute a round")
+	flag.IntVar(&s.slowRounds, "slow-rounds", 0, "if not 0, fewer rounds for the rows with thousands of connections, which take up to a minute a round")
 	flag.BoolVar(&s.tiny, "tiny", false, "do almost no work, to see that the rows run")
 	flag.DurationVar(&s.timeout, "timeout", 30*time.Second, "limit for one run, and ten times that for a slow one")
 	list := flag.Bool("list", false, "list the rows")
 	flag.Parse()
-	if flag.NArg() > 0 || s.rounds < 1 || s.slowRounds < 1 {
+	if flag.NArg() > 0 || s.rounds < 1 || s.slowRounds < 0 {
 		flag.Usage()
 		os.Exit(2)
 	}
@@ -84,36 +84,7 @@ func bench(ctx context.Context, s settings, out io.Writer) error {
 	}
 	defer r.close()
 	start := time.Now()
-	measured, err := measure(ctx, r, trialsOf(rows))
+	measured, err := measure(ctx, r, groupsOf(rows), size.runFor)
 	_, writeErr := io.WriteString(out, r.heading(time.Since(start))+tables(rows, measured))
 	return errors.Join(err, writeErr)
-}
-
-func measure(ctx context.Context, r *rig, trials []*trial) (samples, error) {
-	measured := samples{}
-	var failures []error
-	for round := range r.rounds {
-		log.Printf("round %d of %d", round+1, r.rounds)
-		rand.Shuffle(len(trials), func(i, j int) { trials[i], trials[j] = trials[j], trials[i] })
-		for _, t := range trials {
-			if t.slow && round >= r.slowRounds {
-				continue
-			}
-			start := time.Now()
-			got, err := r.attempt(ctx, t)
-			if ctx.Err() != nil {
-				return measured, errors.Join(append(failures, errors.New("interrupted"))...)
-			}
-			if err != nil {
-				log.Printf("  %s: %v", t.name, err)
-				failures = append(failures, fmt.Errorf("%s failed in round %d", t.name, round+1))
-				continue
-			}
-			log.Printf("  %s: %.1f s, %v", t.name, time.Since(start).Seconds(), got)
-			for key, value := range got {
-				measured[figure{t, key}] = append(measured[figure{t, key}], value)
-			}
-		}
-	}
-	return measured, errors.Join(failures...)
 }

@@ -77,15 +77,16 @@ func (r *rig) close() { _ = os.Remove(r.registry) }
 func (r *rig) heading(took time.Duration) string {
 	var system unix.Utsname
 	_ = unix.Uname(&system) // fails only for a bad pointer
-	return fmt.Sprintf("\n### Linux %s, %s, %d CPUs, %s\n\nMedians, with the least and greatest; ratios are ours to the other. "+
+	return fmt.Sprintf("\n### Linux %s, %s, %d CPUs, %s\n\nMedians, with the least and greatest; a ratio is ours to the other's in the same round. "+
 		"Measured on %s in %v.\n", unix.ByteSliceToString(system.Release[:]), runtime.GOARCH, runtime.NumCPU(), runtime.Version(),
 		r.device, took.Round(time.Second))
 }
 
-func (r *rig) expand(line string) []string {
+func (r *rig) expand(t *trial, line string) []string {
 	variables := map[string]string{
 		"PINGPONG": r.program, "SELF": r.self, "DEVICE": r.device, "GID": strconv.Itoa(r.gid.Index),
 		"ADDR": r.gid.GID.String(), "PORT": strconv.Itoa(r.port), "TIMEOUT": r.timeout.String(),
+		"COUNT": strconv.Itoa(t.count),
 	}
 	args := strings.Fields(line)
 	for i := range args {
@@ -118,7 +119,7 @@ func (r *rig) run(ctx context.Context, t *trial) (figures, error) {
 	var server *process
 	if t.server != "" {
 		var err error
-		if server, err = start(ctx, r.expand(t.server), env); err != nil {
+		if server, err = start(ctx, r.expand(t, t.server), env); err != nil {
 			return nil, err
 		}
 		defer func() {
@@ -129,7 +130,7 @@ func (r *rig) run(ctx context.Context, t *trial) (figures, error) {
 			return nil, err
 		}
 	}
-	client, err := start(ctx, r.expand(t.client), env)
+	client, err := start(ctx, r.expand(t, t.client), env)
 	if err != nil {
 		return nil, err
 	}

@@ -6,20 +6,20 @@ import (
 	"time"
 )
 
-// scale is how much work a run does. At full scale most take about half a
-// second under an emulator.
+// scale is how much work a run does. The counts of round trips and messages grow
+// until a run lasts about runFor, if that is set.
 type scale struct {
 	roundTrips, smallMessages, largeMessages int
 	connections, serialConnections           int
 	open                                     [3]int // connections or UD peers, for the growth of costs
 	samples                                  int    // handshakes timed at each of those
 	busy                                     int
-	busyFor                                  time.Duration
+	busyFor, runFor                          time.Duration
 }
 
 var (
-	fullScale = scale{2000, 16384, 256, 1000, 2000, [3]int{100, 1000, 10000}, 51, 100, 500 * time.Millisecond}
-	tinyScale = scale{5, 128, 32, 4, 3, [3]int{2, 4, 8}, 3, 3, 20 * time.Millisecond}
+	fullScale = scale{2000, 16384, 256, 1000, 2000, [3]int{100, 1000, 10000}, 51, 100, 500 * time.Millisecond, time.Second}
+	tinyScale = scale{5, 128, 32, 4, 3, [3]int{2, 4, 8}, 3, 3, 20 * time.Millisecond, 0}
 )
 
 // The keys of figures.
@@ -59,31 +59,36 @@ func allRows(s scale) []row { return slices.Concat(dataRows(s), connectionRows(s
 
 func dataRows(s scale) []row {
 	const small, large = 64, 64 << 10
-	latency := func(flags string) *trial { return pingpong(fmt.Sprintf("-n %d %s", s.roundTrips, flags)) }
+	latency := func(flags string) *trial { return pingpong("-n $COUNT " + flags).roundTrips(s.roundTrips) }
+	ibv := func(tool string) *trial { return ibvPingpong(tool).roundTrips(s.roundTrips) }
 	rate := func(op string) *trial {
-		return pingpong(fmt.Sprintf("--bw --op %s -n %d --depth 128 --wait poll", op, s.smallMessages))
+		return pingpong(fmt.Sprintf("--bw --op %s -n $COUNT --depth 128 --wait poll", op)).messages(s.smallMessages, small)
 	}
 	bandwidth := func(op string) *trial {
-		return pingpong(fmt.Sprintf("--bw --op %s -s %d -n %d --depth 32 --wait poll", op, large, s.largeMessages))
+		return pingpong(fmt.Sprintf("--bw --op %s -s %d -n $COUNT --depth 32 --wait poll", op, large)).messages(s.largeMessages, large)
 	}
+	cRate := func(tool string) *trial { return perftest(tool, small, 128).messages(s.smallMessages, small) }
+	cBandwidth := func(tool string) *trial { return perftest(tool, large, 32).messages(s.largeMessages, large) }
 	auto, streamRTT := latency("--wait auto"), latency("--stream")
-	streamBW := pingpong(fmt.Sprintf("--stream --bw -s %d -n %d", large, s.largeMessages))
+	streamBW := pingpong(fmt.Sprintf("--stream --bw -s %d -n $COUNT", large)).messages(s.largeMessages, large)
 	tcp := role("kernel TCP", "tcp-server", "tcp-client", fmt.Sprintf("-n %d -messages %d", s.roundTrips, s.largeMessages))
 	single := latency("--wait auto")
 	single.name, single.env = single.name+" at GOMAXPROCS=1", []string{"GOMAXPROCS=1"}
 	busy := role("busy connections", "server", "busy", fmt.Sprintf("-n %d -for %v", s.busy, s.busyFor))
 	return []row{
 		versus("rc-poll", "RC 64 B round trip, `--wait poll`", keyRTT,
-			latency("--wait poll"), ibvPingpong("ibv_rc_pingpong", s.roundTrips), atMost(1.1)),
-		versus("rc-auto", "RC 64 B round trip, default wait", keyRTT, auto, ibvPingpong("ibv_rc_pingpong -e", s.roundTrips), atMost(0.7)),
+			latency("--wait poll"), ibv("ibv_rc_pingpong"), atMost(1.1)),
+		versus("rc-auto", "RC 64 B round trip, default wait", keyRTT, auto, ibv("ibv_rc_pingpong -e"), atMost(0.7)),
 		versus("ud-poll", "UD 64 B round trip, `--wait poll`", keyRTT,
-			latency("--ud --wait poll"), ibvPingpong("ibv_ud_pingpong", s.roundTrips), atMost(1.1)),
-		versus("send-rate", "64 B sends, 64 to a doorbell", keyMessages, rate("send"), perftest("ib_send_bw", small, s.smallMessages, 128), atLeast(1)),
-		versus("write-rate", "64 B writes, 64 to a doorbell", keyMessages, rate("write"), perftest("ib_write_bw", small, s.smallMessages, 128), atLeast(1)),
-		versus("write-bw", "64 KiB writes", keyBandwidth, bandwidth("write"), perftest("ib_write_bw", large, s.largeMessages, 32), atLeast(0.95)),
-		versus("read-bw", "64 KiB reads", keyBandwidth, bandwidth("read"), perftest("ib_read_bw", large, s.largeMessages, 32), atLeast(0.95)),
-		versus("stream-bw", "net.Conn, 64 KiB writes", keyBandwidth, streamBW, rstream(large, s.largeMessages/2, 1), atLeast(1)),
-		versus("stream-rtt", "net.Conn, 64 B round trip", keyRTT, streamRTT, rstream(small, 1, s.roundTrips), atMost(1)),
+			latency("--ud --wait poll"), ibv("ibv_ud_pingpong"), atMost(1.1)),
+		versus("send-rate", "64 B sends, 64 to a doorbell", keyMessages, rate("send"), cRate("ib_send_bw"), atLeast(1)),
+		versus("write-rate", "64 B writes, 64 to a doorbell", keyMessages, rate("write"), cRate("ib_write_bw"), atLeast(1)),
+		versus("write-bw", "64 KiB writes", keyBandwidth, bandwidth("write"), cBandwidth("ib_write_bw"), atLeast(0.95)),
+		versus("read-bw", "64 KiB reads", keyBandwidth, bandwidth("read"), cBandwidth("ib_read_bw"), atLeast(0.95)),
+		versus("stream-bw", "net.Conn, 64 KiB writes", keyBandwidth, streamBW,
+			rstream(large, "-C $COUNT -I 1").messages(s.largeMessages/2, 2*large), atLeast(1)),
+		versus("stream-rtt", "net.Conn, 64 B round trip", keyRTT, streamRTT,
+			rstream(small, "-C 1 -I $COUNT").roundTrips(s.roundTrips), atMost(1)),
 		versus("tcp-bw", "net.Conn, 64 KiB writes", keyBandwidth, streamBW, tcp, target{}),
 		versus("tcp-rtt", "net.Conn, 64 B round trip", keyRTT, streamRTT, tcp, target{}),
 		{name: "one-processor", work: "RC 64 B round trip at GOMAXPROCS=1", unit: "us",
@@ -151,15 +156,3 @@ func growthRows(s scale) []row {
 
 // at is the key of a figure that is measured with n connections or peers.
 func at(key string, n int) string { return fmt.Sprintf("%s-%d", key, n) }
-
-// trialsOf lists each trial once, though rows may share it.
-func trialsOf(rows []row) (trials []*trial) {
-	for _, r := range rows {
-		for _, t := range []*trial{r.ours.trial, r.peer.trial} {
-			if t != nil && !slices.Contains(trials, t) {
-				trials = append(trials, t)
-			}
-		}
-	}
-	return trials
-}

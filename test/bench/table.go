@@ -3,13 +3,36 @@ package main
 import (
 	"cmp"
 	"fmt"
+	"maps"
 	"slices"
 	"strconv"
 	"strings"
 )
 
-// samples holds a value for each round in which a figure was measured.
-type samples map[figure][]float64
+// samples holds the values of each figure, by round.
+type samples map[figure]map[int]float64
+
+func (s samples) add(t *trial, round int, got figures) {
+	for key, value := range got {
+		f := figure{t, key}
+		if s[f] == nil {
+			s[f] = map[int]float64{}
+		}
+		s[f][round] = value
+	}
+}
+
+func (s samples) values(f figure) []float64 { return slices.Collect(maps.Values(s[f])) }
+
+// ratios has one for each round that measured both figures.
+func (s samples) ratios(ours, peer figure) (ratios []float64) {
+	for round, x := range s[ours] {
+		if y, ok := s[peer][round]; ok {
+			ratios = append(ratios, x/y)
+		}
+	}
+	return ratios
+}
 
 func median(values []float64) float64 {
 	sorted := slices.Sorted(slices.Values(values))
@@ -31,7 +54,7 @@ func spread(values []float64, unit string) string {
 	if len(values) == 0 {
 		return "failed"
 	}
-	text := strings.TrimSpace(number(median(values)) + " " + unit)
+	text := strings.TrimSpace(number(median(values)) + unit)
 	if len(values) > 1 {
 		text += fmt.Sprintf(" (%s to %s)", number(slices.Min(values)), number(slices.Max(values)))
 	}
@@ -53,18 +76,18 @@ func (t target) judge(ratio float64) string {
 func tables(rows []row, measured samples) string {
 	var compared, alone strings.Builder
 	for _, r := range rows {
-		ours, peer := measured[r.ours], measured[r.peer]
+		ours, peer := measured.values(r.ours), measured.values(r.peer)
 		if r.peer.trial == nil {
-			fmt.Fprintf(&alone, "| %s | %s | %d |\n", r.work, spread(ours, r.unit), len(ours))
+			fmt.Fprintf(&alone, "| %s | %s | %d |\n", r.work, spread(ours, " "+r.unit), len(ours))
 			continue
 		}
 		var ratio, verdict string
-		if len(ours) > 0 && len(peer) > 0 {
-			x := median(ours) / median(peer)
-			ratio, verdict = fmt.Sprintf("%.2fx", x), r.target.judge(x)
+		ratios := measured.ratios(r.ours, r.peer)
+		if len(ratios) > 0 {
+			ratio, verdict = spread(ratios, "x"), r.target.judge(median(ratios))
 		}
-		fmt.Fprintf(&compared, "| %s | %s | %s | %s | %s | %s | %d |\n", r.work, spread(ours, r.unit),
-			cmp.Or(r.peerName, r.peer.trial.name), spread(peer, r.unit), ratio, verdict, min(len(ours), len(peer)))
+		fmt.Fprintf(&compared, "| %s | %s | %s | %s | %s | %s | %d |\n", r.work, spread(ours, " "+r.unit),
+			cmp.Or(r.peerName, r.peer.trial.name), spread(peer, " "+r.unit), ratio, verdict, len(ratios))
 	}
 	var text string
 	if compared.Len() > 0 {

@@ -8,6 +8,7 @@ import (
 	"regexp"
 	"strconv"
 	"strings"
+	"time"
 )
 
 type figures map[string]float64
@@ -23,6 +24,24 @@ type trial struct {
 	// A C tool is tried again if it fails or hangs. Ours never is.
 	foreign bool
 	slow    bool
+
+	// count is the variable COUNT, and pace, if set, tells how long each took.
+	count int
+	pace  func(figures) time.Duration
+}
+
+// roundTrips makes a trial start with n round trips.
+func (t *trial) roundTrips(n int) *trial {
+	t.count, t.pace = n, func(f figures) time.Duration { return time.Duration(f[keyRTT] * float64(time.Microsecond)) }
+	return t
+}
+
+// messages makes a trial start with n messages, which each move size bytes.
+func (t *trial) messages(n, size int) *trial {
+	t.count, t.pace = n, func(f figures) time.Duration {
+		return time.Duration(float64(size) / f[keyBandwidth] * float64(time.Microsecond))
+	}
+	return t
 }
 
 // pingpong runs scm-pingpong. The round trip is the mean, as the C tools give it.
@@ -90,22 +109,22 @@ func cTool(name, flags, clientFlags, pattern string, convert func(float64) figur
 	}
 }
 
-func ibvPingpong(name string, iters int) *trial {
-	flags := fmt.Sprintf("-d $DEVICE -g $GID -p $PORT -s 64 -n %d", iters)
+func ibvPingpong(name string) *trial {
+	const flags = "-d $DEVICE -g $GID -p $PORT -s 64 -n $COUNT"
 	return cTool(name, flags, "$ADDR", `= ([\d.]+) usec/iter`, func(us float64) figures { return figures{keyRTT: us} })
 }
 
 // perftest posts half the depth to a doorbell and signals the last, as ours does.
-func perftest(name string, size, iters, depth int) *trial {
-	flags := fmt.Sprintf("-d $DEVICE -x $GID -p $PORT -F -N -s %d -n %d -t %d -l %d -Q %[4]d", size, iters, depth, depth/2)
+func perftest(name string, size, depth int) *trial {
+	flags := fmt.Sprintf("-d $DEVICE -x $GID -p $PORT -F -N -s %d -n $COUNT -t %d -l %d -Q %[3]d", size, depth, depth/2)
 	return cTool(name, flags, "$ADDR", `MsgRate\[Mpps\]\s+(?:\S+\s+){4}([\d.]+)`, func(millions float64) figures {
 		return figures{keyMessages: millions * 1e3, keyBandwidth: millions * float64(size)}
 	})
 }
 
-// rstream sends count messages one way and then the other, iters times.
-func rstream(size, count, iters int) *trial {
-	flags := fmt.Sprintf("-p $PORT -S %d -C %d -I %d", size, count, iters)
+// rstream sends -C messages one way and then the other, -I times.
+func rstream(size int, counts string) *trial {
+	flags := fmt.Sprintf("-p $PORT -S %d %s", size, counts)
 	t := cTool("rstream", flags, "-s $ADDR", `custom .* ([\d.]+)\n`, func(usOneWay float64) figures {
 		return figures{keyRTT: 2 * usOneWay, keyBandwidth: float64(size) / usOneWay}
 	})
