@@ -83,6 +83,18 @@ func TestConnPassesNettest(t *testing.T) {
 	})
 }
 
+func TestADialThatTimesOutSaysSoAsPackageNetDoes(t *testing.T) {
+	eachHost(t, func(t *testing.T, ctx context.Context, h *cmtest.Host) {
+		_, err := h.DialStream(briefly(t), h.Address, nil) // nobody answers
+		if e, ok := err.(net.Error); !ok || !e.Timeout() || !errors.Is(err, context.DeadlineExceeded) {
+			t.Errorf("got %v, want a timeout", err)
+		}
+		if _, err = h.DialStream(ctx, "no port", nil); err == nil || os.IsTimeout(err) {
+			t.Errorf("got %v, want an error that is no timeout", err)
+		}
+	})
+}
+
 func TestConnKnowsItsAddresses(t *testing.T) {
 	eachHost(t, func(t *testing.T, _ context.Context, h *cmtest.Host) {
 		a, b := streamPair(t, h, nil)

@@ -102,6 +102,9 @@ func TestAHandshakeOfTheUsersOwnGivesAWholeEndpoint(t *testing.T) {
 		if info := e.Info(); info.MTU != 512 || info.ReadDepth != 4 || info.RemoteQPN != peer.Info().QPN {
 			t.Errorf("agreed on %+v, want MTU 512 and read depth 4", info)
 		}
+		if remote := e.RemoteAddr().String(); remote != peer.LocalAddr().String() || remote == e.LocalAddr().String() {
+			t.Errorf("the ends are %v and %v here, and the peer's own is %v", e.LocalAddr(), remote, peer.LocalAddr())
+		}
 		check(t, e.Probe(ctx))
 		check(t, e.Send(ctx, noise(1, 4096))) // b's sequence numbers wrap here
 		wantMessage(t, ctx, peer, noise(1, 4096))
@@ -221,6 +224,8 @@ func TestABadConfigNamesItsField(t *testing.T) {
 		wantErr(t, errOf(rc.PrepareStream(dev.pd, 1, cfg)), os.ErrInvalid, word)
 	}
 	wantErr(t, errOf(rc.Prepare(nil, 1, nil)), os.ErrInvalid, "PD")
+	wantErr(t, errOf(rc.Prepare(dev.pd, 2, nil)), os.ErrInvalid, "port 2")
+	wantErr(t, errOf(rc.StreamClient(t.Context(), nil)), os.ErrInvalid, "PrepareStream")
 }
 
 func TestEndpointsPinWhatTheirConfigsSay(t *testing.T) {

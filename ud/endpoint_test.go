@@ -2,6 +2,7 @@ package ud_test
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -259,6 +260,17 @@ func TestSendToAndRecvFromAllocateNothing(t *testing.T) {
 	}
 }
 
+func TestAbortFailsEveryCallWithItsCause(t *testing.T) {
+	ctx, h := oneHost(t)
+	for cause, text := range map[error]string{nil: "aborted", io.ErrNoProgress: io.ErrNoProgress.Error()} {
+		u := newUD(t, h, nil)
+		blocked := cmtest.Go(func() (ud.Message, error) { return u.RecvMessage(ctx, nil) })
+		u.Abort(cause)
+		wantErr(t, errOf(blocked()), ud.ErrAborted, text)
+		wantErr(t, u.SendTo(ctx, nil, u.LocalAddr()), cmp.Or(cause, ud.ErrAborted))
+	}
+}
+
 func TestABadConfigNamesItsField(t *testing.T) {
 	_, h := oneHost(t)
 	for word, cfg := range map[string]*ud.Config{
@@ -268,6 +280,7 @@ func TestABadConfigNamesItsField(t *testing.T) {
 		wantErr(t, errOf(h.NewUD(cfg)), os.ErrInvalid, word)
 	}
 	wantErr(t, errOf(ud.New(ud.Host{}, nil)), os.ErrInvalid, "PD")
+	wantErr(t, errOf(newUD(t, h, nil).Adopt(nil, ud.Peer{}, uverbs.Path{}, nil)), os.ErrInvalid, "record")
 	newUD(t, h, nil)
 	if pinned := h.Stats().Objects.PinnedBytes; pinned > 600<<10 {
 		t.Errorf("the defaults pin %d bytes", pinned)

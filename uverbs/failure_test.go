@@ -3,6 +3,7 @@ package uverbs_test
 import (
 	"math"
 	"net"
+	"os"
 	"slices"
 	"testing"
 
@@ -245,6 +246,7 @@ func TestInvalidObjectsAreRefused(t *testing.T) {
 		} {
 			wantError(r, err, unix.EINVAL, says)
 		}
+		wantError(r, errOf(r.dev.NewCQ(0)), os.ErrInvalid, "size 0")
 	})
 }
 

@@ -42,12 +42,12 @@ func main() {
 	flag.StringVar(&s.program, "program", "bin/scm-pingpong", "`path` of scm-pingpong")
 	flag.StringVar(&s.rows, "rows", "", "run only the rows whose names match this `regexp`")
 	flag.IntVar(&s.rounds, "rounds", 8, "how many times each figure is measured")
-	flag.IntVar(&s.slowRounds, "slow-rounds", 0, "if not 0, fewer rounds for the rows with thousands of connections, which take up to a minute a round")
+	flag.IntVar(&s.slowRounds, "slow-rounds", 3, "the same for the rows that make thousands of connections in full, which take up to a minute a round")
 	flag.BoolVar(&s.tiny, "tiny", false, "do almost no work, to see that the rows run")
 	flag.DurationVar(&s.timeout, "timeout", 30*time.Second, "limit for one run, and ten times that for a slow one")
 	list := flag.Bool("list", false, "list the rows")
 	flag.Parse()
-	if flag.NArg() > 0 || s.rounds < 1 || s.slowRounds < 0 {
+	if flag.NArg() > 0 || s.rounds < 1 || s.slowRounds < 1 {
 		flag.Usage()
 		os.Exit(2)
 	}

@@ -62,7 +62,7 @@ func measure(ctx context.Context, r *rig, groups [][]*trial, runFor time.Duratio
 		log.Printf("round %d of %d", round+1, r.rounds)
 		for _, group := range shuffled(groups) {
 			for _, t := range shuffled(group) {
-				if t.slow && r.slowRounds != 0 && round >= r.slowRounds {
+				if t.rare && round >= r.slowRounds {
 					continue
 				}
 				start := time.Now()

@@ -113,7 +113,7 @@ func each(n, workers int, work func(i int) error) error {
 func inBursts(n, size int, work func(i int) error) error {
 	turns, results := make(chan int, size), make(chan error, size)
 	defer close(turns)
-	for range size {
+	for range size - 1 { // the caller takes the first of each burst
 		go func() {
 			for i := range turns {
 				results <- work(i)
@@ -123,9 +123,10 @@ func inBursts(n, size int, work func(i int) error) error {
 	var err error
 	for first := 0; first < n && err == nil; first += size {
 		end := min(first+size, n)
-		for i := first; i < end; i++ {
+		for i := first + 1; i < end; i++ {
 			turns <- i
 		}
+		results <- work(first)
 		for range end - first {
 			err = errors.Join(err, <-results)
 		}

@@ -120,6 +120,7 @@ func connectionRows(s scale) (rows []row) {
 		for _, t := range []*trial{peer, prepared, full} {
 			t.slow = c.depth == 1
 		}
+		full.rare = full.slow
 		rows = append(rows,
 			versus(c.name, work+", endpoints made before", keyRate, prepared, peer, atLeast(c.reach)),
 			versus(c.name+"-full", work+", in full", keyRate, full, peer, target{}))
@@ -132,7 +133,7 @@ func growthRows(s scale) []row {
 	levels := fmt.Sprintf("-levels %d,%d,%d", few, s.open[1], many)
 	growth := role("open connections", "server", "growth", fmt.Sprintf("%s -n %d -messages %d", levels, s.samples, s.roundTrips/2))
 	peers := role("UD peers", "", "ud-close", levels)
-	growth.slow, peers.slow = true, true
+	growth.slow, growth.rare, peers.slow = true, true, true
 	grown := func(name, work string, t *trial, key string) row {
 		return row{name: name, work: fmt.Sprintf(work, many), unit: "us", target: atMost(1.3),
 			ours: figure{t, at(key, many)}, peer: figure{t, at(key, few)}, peerName: fmt.Sprintf("ours, with %d", few)}

@@ -23,7 +23,8 @@ type trial struct {
 	parse          func(clientOutput string) (figures, error)
 	// A C tool is tried again if it fails or hangs. Ours never is.
 	foreign bool
-	slow    bool
+	// A slow trial has a longer time limit, and a rare one fewer rounds.
+	slow, rare bool
 
 	// count is the variable COUNT, and pace, if set, tells how long each took.
 	count int
