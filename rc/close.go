@@ -124,7 +124,7 @@ func (e *Endpoint) Close() (err error) {
 func (e *Endpoint) linger() (lost error) {
 	e.mu.Lock()
 	e.progress()
-	if c := e.stream; c != nil && c.greeted && e.canPost() {
+	if c := e.stream; c != nil && c.greeted && c.canPost() {
 		_ = c.sendFIN() // a failure leaves it unacknowledged, which is reported below
 	}
 	e.closing = true

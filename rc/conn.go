@@ -98,9 +98,6 @@ func (c *Conn) Read(p []byte) (n int, err error) {
 func (c *Conn) Write(p []byte) (n int, err error) {
 	c.writeMu.Lock()
 	defer c.writeMu.Unlock()
-	if n, err = c.writeAtOnce(p); err != nil || n > 0 && n == len(p) {
-		return n, c.opError("write", err)
-	}
 	err = c.await(func() (bool, error) {
 		if c.writeDeadline.Passed() {
 			return false, os.ErrDeadlineExceeded
@@ -124,19 +121,6 @@ func (c *Conn) Write(p []byte) (n int, err error) {
 	return n, c.opError("write", err)
 }
 
-// writeAtOnce sends the first frame of p, if nothing stands in its way. It polls only
-// after the doorbell, while the peer is busy already.
-func (c *Conn) writeAtOnce(p []byte) (n int, err error) {
-	c.e.mu.Lock()
-	if c.e.canPost() && !c.out.fin && !c.writeDeadline.Passed() {
-		n, err = c.postData(p)
-		c.e.progress()
-		c.pump()
-	}
-	c.e.mu.Unlock()
-	return n, err
-}
-
 // CloseWrite ends this side's stream, so that the peer reads [io.EOF] after the
 // last byte. Reading goes on. It does not block.
 func (c *Conn) CloseWrite() error {
@@ -154,7 +138,7 @@ func (c *Conn) sendFIN() error {
 	}
 	c.out.fin = true
 	c.e.cq.Wake() // for a Write that is waiting
-	if c.e.canPost() {
+	if c.canPost() {
 		return c.postEmpty(headerFIN)
 	}
 	if _, err := c.e.sendBlocked(); err != ErrPeerClosed {

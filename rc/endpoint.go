@@ -144,9 +144,6 @@ func (e *Endpoint) report() error {
 	return e.failure
 }
 
-// canPost tells whether the connection is up, as far as we know.
-func (e *Endpoint) canPost() bool { return e.failure == nil && e.peerGone == nil && !e.closing }
-
 // sendBlocked tells whether nothing more may be posted. Its error is nil while
 // the cause is still to be settled, and the caller should wait.
 func (e *Endpoint) sendBlocked() (bool, error) {

@@ -87,11 +87,14 @@ func (c *Conn) accept(m *Message) error {
 	return nil
 }
 
+// canPost tells whether the connection is up, as far as we know.
+func (c *Conn) canPost() bool { return c.e.failure == nil && c.e.peerGone == nil && !c.e.closing }
+
 func (c *Conn) returnCredits() {
 	in := &c.in
 	framesDue := in.owedFrames >= streamFrames/2
 	bytesDue := !in.fin && in.consumed-in.credited >= uint64(len(in.ring)/3)
-	if (framesDue && c.out.frames > 0 || bytesDue && c.out.frames > 1) && c.e.sq.room() > finReserve && c.e.canPost() {
+	if (framesDue && c.out.frames > 0 || bytesDue && c.out.frames > 1) && c.e.sq.room() > finReserve && c.canPost() {
 		c.out.frames--
 		_ = c.postEmpty(0) // the connection keeps the failure for whoever needs it
 	}

@@ -75,9 +75,6 @@ func (e *Endpoint) whenSendable(ctx context.Context, post func() (bool, error)) 
 	if err := ctx.Err(); err != nil {
 		return err
 	}
-	if done, err := e.postAtOnce(post); done {
-		return err
-	}
 	if waitErr := e.await(ctx, e.sendGate, func() (done bool) {
 		if done, err = e.sendBlocked(); done {
 			return err != nil
@@ -92,20 +89,6 @@ func (e *Endpoint) whenSendable(ctx context.Context, post func() (bool, error)) 
 		return waitErr
 	}
 	return err
-}
-
-// postAtOnce is the usual case of whenSendable. It polls only after the doorbell,
-// while the peer is busy already.
-func (e *Endpoint) postAtOnce(post func() (bool, error)) (done bool, err error) {
-	e.mu.Lock()
-	if e.canPost() && e.sq.room() > 0 {
-		done, err = post()
-		if e.progress(); err != nil || done && e.sq.failed {
-			err = e.report()
-		}
-	}
-	e.mu.Unlock()
-	return done, err
 }
 
 // wait waits until operation id has completed or the connection has ended.

@@ -128,7 +128,6 @@ func (r *stagingRing) take(n int) Buffer {
 func (e *Endpoint) ring(requests ...uverbs.SendRequest) error {
 	requests[len(requests)-1].Flags |= uverbs.SendSignaled
 	if err := e.qp.PostSend(requests...); err != nil {
-		e.progress() // a completion may have an earlier cause
 		e.end(err, false)
 		return e.failure
 	}

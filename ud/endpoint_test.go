@@ -260,6 +260,11 @@ func TestSendToAndRecvFromAllocateNothing(t *testing.T) {
 	}
 }
 
+func TestAdoptNeedsARecord(t *testing.T) {
+	_, h := oneHost(t)
+	wantErr(t, errOf(newUD(t, h, nil).Adopt(nil, ud.Peer{}, uverbs.Path{}, nil)), os.ErrInvalid, "record")
+}
+
 func TestAbortFailsEveryCallWithItsCause(t *testing.T) {
 	ctx, h := oneHost(t)
 	for cause, text := range map[error]string{nil: "aborted", io.ErrNoProgress: io.ErrNoProgress.Error()} {
@@ -280,7 +285,6 @@ func TestABadConfigNamesItsField(t *testing.T) {
 		wantErr(t, errOf(h.NewUD(cfg)), os.ErrInvalid, word)
 	}
 	wantErr(t, errOf(ud.New(ud.Host{}, nil)), os.ErrInvalid, "PD")
-	wantErr(t, errOf(newUD(t, h, nil).Adopt(nil, ud.Peer{}, uverbs.Path{}, nil)), os.ErrInvalid, "record")
 	newUD(t, h, nil)
 	if pinned := h.Stats().Objects.PinnedBytes; pinned > 600<<10 {
 		t.Errorf("the defaults pin %d bytes", pinned)

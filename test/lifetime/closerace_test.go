@@ -155,8 +155,10 @@ func TestTheCloseRacesLeaveNoMethodOut(t *testing.T) {
 			var s subject
 			scoped(t, func(t testing.TB) {
 				h := m.NewHostOn(t, far.Link, far.Link.Addr, patient)
-				s = kind.build(t, h, far)
-				if err := h.Close(); err != nil && !errors.Is(err, os.ErrDeadlineExceeded) {
+				if s = kind.build(t, h, far); s.close == nil {
+					return
+				}
+				if err := s.close(); err != nil && !errors.Is(err, os.ErrDeadlineExceeded) {
 					t.Error(err)
 				}
 			})
