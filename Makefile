@@ -8,6 +8,8 @@ export KERNELS PACKAGES
 
 GOLANGCI_LINT_VERSION := v2.15.0
 GOLANGCI_LINT := bin/golangci-lint-$(GOLANGCI_LINT_VERSION)/golangci-lint
+APIDIFF_VERSION := v0.0.0-20261121134650-e1094eeca1b5
+APIDIFF := bin/apidiff-$(APIDIFF_VERSION)/apidiff
 
 QEMU_amd64 := qemu-system-x86
 QEMU_arm64 := qemu-system-arm
@@ -19,7 +21,7 @@ TEST_PACKAGES := gcc libc6-dev linux-libc-dev git iproute2 kmod ibverbs-utils ib
 INSTALL := scripts/install-packages.sh
 BUILD = CGO_ENABLED=0 go build -trimpath -buildvcs=false -ldflags '$(if $(VERSION),-X main.version=$(VERSION))'
 
-.PHONY: build demo bench test test-race soak test-arm64 lint dist guests clean bin/rxe-guest
+.PHONY: build demo bench test test-race soak test-arm64 lint check-api api dist guests clean bin/rxe-guest
 
 build:
 	$(BUILD) -o bin/scm-pingpong ./cmd/scm-pingpong
@@ -72,6 +74,15 @@ lint: $(GOLANGCI_LINT)
 
 $(GOLANGCI_LINT):
 	GOBIN=$(CURDIR)/$(@D) go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(GOLANGCI_LINT_VERSION)
+
+check-api: $(APIDIFF)
+	scripts/api.sh $(APIDIFF) check
+
+api: $(APIDIFF)
+	scripts/api.sh $(APIDIFF) record
+
+$(APIDIFF):
+	GOBIN=$(CURDIR)/$(@D) go install golang.org/x/exp/cmd/apidiff@$(APIDIFF_VERSION)
 
 dist:
 	rm -rf dist
