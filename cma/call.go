@@ -24,6 +24,8 @@ type attempt struct {
 	from, to abi.Sockaddr
 	request  *abi.CMConnParam
 	deadline time.Time
+	// last tells that no other source will be tried if the route strays.
+	last bool
 }
 
 // call is a dialer's handshake with one address, from one source.
@@ -44,8 +46,9 @@ type strayError struct{ from netip.Addr }
 func (e strayError) Error() string { return fmt.Sprintf("the route leaves from %v", e.from) }
 
 // place resolves the address and the route, sends the request, and waits for the reply.
-func (a *Adapter) place(ctx context.Context, try *attempt) (_ *call, err error) {
-	c := &call{adapter: a, request: try.request}
+// With an error the call, if there is one, tells only how far it got.
+func (a *Adapter) place(ctx context.Context, try *attempt) (c *call, err error) {
+	c = &call{adapter: a, request: try.request}
 	if c.id, err = a.channel.newID(try.space, cr.StateConnPending); err != nil {
 		return nil, err
 	}
@@ -53,14 +56,14 @@ func (a *Adapter) place(ctx context.Context, try *attempt) (_ *call, err error) 
 		c.setState(cr.StateRTUPending)
 		return c, nil
 	}
-	if _, strayed := errors.AsType[strayError](err); strayed {
+	if _, strayed := errors.AsType[strayError](err); strayed && !try.last {
 		c.destroy(nil)
-		return nil, err
+		return c, err
 	}
 	if c.destroy(err); !c.sent.Load() {
 		err = a.explainResolve(err)
 	}
-	return nil, err
+	return c, err
 }
 
 func (c *call) run(ctx context.Context, try *attempt) (err error) {

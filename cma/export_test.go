@@ -22,5 +22,6 @@ func (a *Adapter) Raise(kind uint32, status int32) {
 		binary.NativeEndian.PutUint32(raw[12:], kind)
 		binary.NativeEndian.PutUint32(raw[16:], uint32(status))
 		a.channel.dispatch(event)
+		clear(raw) // as the reader's next event would
 	}
 }

@@ -157,7 +157,8 @@ func timedOut(awaited string) error {
 	return fmt.Errorf("the handshake timed out waiting for %s: %w", awaited, os.ErrDeadlineExceeded)
 }
 
-// handleWith gives the queued and all later events to handler, which must not block.
+// handleWith gives the queued and all later events to handler, which must neither
+// block nor keep an event.
 func (c *id) handleWith(handler func(*abi.CMEvent)) {
 	c.mu.Lock()
 	defer c.mu.Unlock()

@@ -34,14 +34,17 @@ func (a *Adapter) reach(ctx context.Context, try attempt, addr netip.AddrPort) (
 	if err != nil || preferred.from == addr.Addr().WithZone("") {
 		return nil, fmt.Errorf("%w: %w", elsewhere, unix.ENETUNREACH)
 	}
-	try.from = gidSockaddr(source, 0)
+	try.from, try.last = gidSockaddr(source, 0), true
 	c, err = a.place(ctx, &try)
-	if _, strayed = errors.AsType[strayError](err); strayed {
-		return nil, fmt.Errorf("%w: %w", elsewhere, unix.ENETUNREACH)
-	} else if err != nil {
-		return nil, fmt.Errorf("%w, and from %v: %w", elsewhere, source.GID, err)
+	switch _, strayed = errors.AsType[strayError](err); {
+	case err == nil:
+		return c, nil
+	case strayed:
+		err = fmt.Errorf("%w: %w", elsewhere, unix.ENETUNREACH)
+	case c != nil && !c.sent.Load():
+		err = fmt.Errorf("%w, and from %v: %w", elsewhere, source.GID, err)
 	}
-	return c, nil
+	return nil, err
 }
 
 // ends returns what to resolve. A zero from leaves the choice to the kernel.

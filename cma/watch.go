@@ -26,19 +26,20 @@ func (a *Adapter) watchDevice() {
 	}
 	a.watch.handleWith(func(event *abi.CMEvent) {
 		if event.Type == abi.CMDeviceRemoval || event.Type == abi.CMAddrChange {
-			a.channel.later(func() { a.passOn(event) })
+			cause := eventError(event)
+			a.channel.later(func() { a.passOn(cause) })
 		}
 	})
 }
 
-func (a *Adapter) passOn(event *abi.CMEvent) {
+func (a *Adapter) passOn(cause error) {
 	for _, child := range a.base.Children() {
 		switch child := child.(type) {
 		case *ud.Endpoint:
-			child.Abort(eventError(event))
+			child.Abort(cause)
 		case *Listener:
-			if event.Type == abi.CMDeviceRemoval {
-				child.fail(errDeviceRemoved)
+			if cause == errDeviceRemoved {
+				child.fail(cause)
 			}
 		}
 	}

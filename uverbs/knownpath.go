@@ -18,14 +18,14 @@ type knownPath struct {
 	when time.Time
 }
 
-func (p *knownPath) remember(to abi.QPDest) {
+func (p *knownPath) remember(to *abi.QPDest, when time.Time) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.to, p.when = to, time.Now()
+	p.to, p.when = *to, when
 }
 
-func (p *knownPath) covers(to abi.QPDest) bool {
+func (p *knownPath) covers(to *abi.QPDest, now time.Time) bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	return p.to.DGID == to.DGID && p.to.Port == to.Port && p.to.SGIDIndex == to.SGIDIndex && time.Since(p.when) < knownFor
+	return p.to.DGID == to.DGID && p.to.Port == to.Port && p.to.SGIDIndex == to.SGIDIndex && now.Sub(p.when) < knownFor
 }

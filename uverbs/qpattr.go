@@ -1,6 +1,8 @@
 package uverbs
 
 import (
+	"time"
+
 	"github.com/purerdma/purerdma/internal/abi"
 )
 
@@ -132,11 +134,16 @@ func (qp *QP) Modify(attr QPAttr, mask QPMask) error {
 // advance sends a change, past the Go scheduler if the kernel will not wait. On
 // the way up to RTS only a neighbour that has to be asked can make it.
 func (qp *QP) advance(change *abi.QPChange, attr *QPAttr, mask QPMask) error {
-	d, hasPath := qp.obj.dev, mask&AttrPath != 0
-	brief := mask&AttrState != 0 && attr.State <= StateRTS && (!hasPath || d.lastPath.covers(change.Dest))
-	err := d.conn.ModifyQP(change, brief)
-	if hasPath && err == nil {
-		d.lastPath.remember(change.Dest)
+	d := qp.obj.dev
+	// A Q_Key may be refused with EPERM, which would pass for a refusal of write().
+	brief := mask&(AttrState|AttrQKey) == AttrState && attr.State <= StateRTS
+	if mask&AttrPath == 0 {
+		return d.conn.ModifyQP(change, brief)
+	}
+	now := time.Now()
+	err := d.conn.ModifyQP(change, brief && d.lastPath.covers(&change.Dest, now))
+	if err == nil {
+		d.lastPath.remember(&change.Dest, now)
 	}
 	return err
 }

@@ -107,15 +107,20 @@ func (cm *CM) ReadEvents(handle func(*CMEvent)) (err error) {
 	defer c.release()
 	var event CMEvent
 	message := c.layCM(cmGetEvent, Bytes(new(uint64)), Bytes(&event), 0)
-	next := func(fd uintptr) bool {
-		err = c.writeCM(fd, message)
-		return err != unix.EAGAIN
+	// Close waits for a batch, and so it is bounded.
+	batch := func(fd uintptr) bool {
+		for range 64 {
+			if err = c.writeCM(fd, message); err != nil {
+				return err != unix.EAGAIN
+			}
+			handle(&event)
+		}
+		return true
 	}
-	for cm.raw.Read(next) == nil {
+	for cm.raw.Read(batch) == nil {
 		if err != nil {
 			return explainCM(err)
 		}
-		handle(&event)
 	}
 	return net.ErrClosed
 }

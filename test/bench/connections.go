@@ -7,6 +7,7 @@ import (
 	"errors"
 	"log"
 	"math"
+	"runtime"
 	"sync/atomic"
 	"time"
 
@@ -31,6 +32,8 @@ func (p purpose) privateData() []byte { return bytes.Repeat([]byte{byte(p)}, 48)
 var smallMessages = &rc.Config{MaxMessage: messageSize}
 
 func (a *actor) prepareAll() ([]*rc.Prepared, error) {
+	// The collection that their making calls for is no part of the timed span either.
+	defer runtime.GC()
 	prepared := make([]*rc.Prepared, a.n)
 	return prepared, each(a.n, 2, func(i int) (err error) {
 		prepared[i], err = rc.Prepare(a.adapter.PD(), a.adapter.Port(), &rc.Config{MaxMessage: messageSize, ProbeTimeout: -1})
