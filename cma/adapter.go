@@ -127,7 +127,7 @@ func (a *Adapter) DefaultGID() (uverbs.GIDEntry, error) {
 }
 
 // carries reports whether the kernel has bound a cm_id to the adapter's port.
-func (a *Adapter) carries(r *abi.CMRoute) bool {
+func (a *Adapter) carries(r *abi.CMEnds) bool {
 	return binary.BigEndian.Uint64(r.NodeGUID[:]) == a.base.Device.Attr().NodeGUID && int(r.Port) == a.base.Port
 }
 

@@ -31,7 +31,7 @@ func gidSockaddr(entry uverbs.GIDEntry, port uint16) abi.Sockaddr {
 }
 
 // addresses returns both ends of a cm_id.
-func (a *Adapter) addresses(r *abi.CMRoute) (local, remote *net.TCPAddr) {
+func (a *Adapter) addresses(r *abi.CMEnds) (local, remote *net.TCPAddr) {
 	// The kernel leaves the scope out of one, and for a wildcard listener of both.
 	scope := max(r.Local.Scope, r.Remote.Scope)
 	if ip := r.Local.AddrPort().Addr(); scope == 0 && ip.IsLinkLocalUnicast() {

@@ -50,7 +50,7 @@ func (a *Adapter) bind(space abi.PortSpace, addr abi.Sockaddr) (*id, abi.Sockadd
 		return nil, addr, err
 	}
 	ip := addr.AddrPort().Addr()
-	var route abi.CMRoute
+	var route abi.CMEnds
 	err = c.do(func(cm *abi.CM, h abi.CMID) (err error) {
 		if ip == netip.IPv6Unspecified() {
 			if err := cm.AllowBothFamilies(h); err != nil {

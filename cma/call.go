@@ -35,7 +35,7 @@ type call struct {
 	request *abi.CMConnParam
 
 	// The reader sets route, and then sent.
-	route abi.CMRoute
+	route abi.CMEnds
 	sent  atomic.Bool
 	reply *abi.CMEvent
 }

@@ -27,9 +27,7 @@ type channel struct {
 	cm  *abi.CM
 	log *slog.Logger
 
-	// stopped is closed when the reader has ended, and err is set by then.
-	stopped chan struct{}
-	err     error // written under mu
+	stopped chan struct{} // closed when the reader has ended
 
 	// mu comes after every other lock, and is never held across a command.
 	mu sync.Mutex
@@ -40,6 +38,7 @@ type channel struct {
 	reaped, failed uint64
 	chores         []func() // the first is running
 	closed         bool
+	err            error // why the reader has ended
 	working        sync.WaitGroup
 }
 

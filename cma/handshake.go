@@ -31,7 +31,7 @@ func describeUD(u *ud.Endpoint, privateData []byte) *abi.CMConnParam {
 }
 
 // connectRC takes p over, and to RTS. From then on the endpoint ends the cm_id.
-func (a *Adapter) connectRC(p *rc.Prepared, c *id, route *abi.CMRoute, privateData []byte) (_ *connection, err error) {
+func (a *Adapter) connectRC(p *rc.Prepared, c *id, route *abi.CMEnds, privateData []byte) (_ *connection, err error) {
 	defer p.Close()
 	var rtr, rts abi.CMQPAttr
 	if err := c.answer(func(cm *abi.CM, h abi.CMID) (err error) {

@@ -38,7 +38,9 @@ type id struct {
 	// has dealt with it.
 	advance func(*abi.CMEvent) (bool, error)
 	queue   []*abi.CMEvent
-	failure error // what next returns once the queue is empty
+	room    [1]*abi.CMEvent // for a queue of the usual length
+	failed  func(error)     // if set, is told of failure
+	failure error           // what next returns once the queue is empty
 	arrived chan struct{}
 }
 
@@ -62,7 +64,7 @@ func (c *id) answer(command func(*abi.CM, abi.CMID) error) error {
 	return err
 }
 
-func (c *id) route() (r abi.CMRoute, err error) {
+func (c *id) route() (r abi.CMEnds, err error) {
 	err = c.do(func(cm *abi.CM, h abi.CMID) (err error) {
 		r, err = cm.QueryRoute(h)
 		return err
@@ -118,6 +120,9 @@ func (c *id) refuse(why error) {
 	_ = c.reject(refusal(why), why) // it fails only if the request is settled already
 }
 
+// confirmed stands for every dialer's confirmation, which carries nothing.
+var confirmed = &abi.CMEvent{Type: abi.CMEstablished}
+
 // deliver runs on the reader.
 func (c *id) deliver(event *abi.CMEvent) {
 	c.mu.Lock()
@@ -134,7 +139,14 @@ func (c *id) deliver(event *abi.CMEvent) {
 			return
 		}
 	}
-	c.queue = append(c.queue, new(*event))
+	kept := confirmed
+	if event.Type != abi.CMEstablished || c.advance != nil {
+		kept = new(*event)
+	}
+	if len(c.queue) == 0 {
+		c.queue = c.room[:0]
+	}
+	c.queue = append(c.queue, kept)
 	signal(c.arrived)
 }
 
@@ -149,7 +161,19 @@ func (c *id) failLocked(cause error) {
 	if c.failure == nil {
 		c.failure = cause
 	}
+	if c.failed != nil {
+		c.failed(c.failure)
+	}
 	signal(c.arrived)
+}
+
+// onFailure has tell hear of a failure, also of one that has happened. It must not block.
+func (c *id) onFailure(tell func(error)) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.failed = tell; c.failure != nil {
+		tell(c.failure)
+	}
 }
 
 // timedOut is the failure of a handshake whose time is up.
@@ -188,7 +212,8 @@ func (c *id) take() (event *abi.CMEvent, err error) {
 	if len(c.queue) == 0 {
 		return nil, c.failure
 	}
-	event, c.queue = c.queue[0], c.queue[1:]
+	event, c.queue[0] = c.queue[0], nil
+	c.queue = c.queue[1:]
 	return event, nil
 }
 

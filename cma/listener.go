@@ -25,8 +25,7 @@ type Listener struct {
 	child     *adapter.Child
 	closeOnce sync.Once
 
-	arrived chan struct{} // holds a token while pending may not be empty
-	ended   chan struct{} // closed when err is set
+	arrived chan struct{} // holds a token while pending may not be empty, or err is set
 
 	mu      sync.Mutex
 	pending list.List // of *Request, the oldest first
@@ -43,7 +42,7 @@ func (a *Adapter) Listen(address string) (*Listener, error) {
 			return nil, err
 		}
 		a.watchDevice()
-		l := &Listener{adapter: a, child: a.base.NewChild(), arrived: make(chan struct{}, 1), ended: make(chan struct{})}
+		l := &Listener{adapter: a, child: a.base.NewChild(), arrived: make(chan struct{}, 1)}
 		var bound abi.Sockaddr
 		if l.rc, l.ud, bound, err = a.bindPair(addrs[0]); err != nil {
 			return nil, err
@@ -51,6 +50,7 @@ func (a *Adapter) Listen(address string) (*Listener, error) {
 		l.addr = tcpAddr(bound, bound.Scope)
 		for _, c := range []*id{l.rc, l.ud} {
 			c.handleWith(func(event *abi.CMEvent) { l.handle(event, c == l.ud) })
+			c.onFailure(l.fail)
 			if err := c.do((*abi.CM).Listen); err != nil {
 				_ = l.Close() // it never fails
 				return nil, err
@@ -126,30 +126,27 @@ func (l *Listener) Addr() net.Addr { return l.addr }
 // which comes with the cause if the device or the address has gone. No queue
 // pair exists until the request is accepted.
 func (l *Listener) Next(ctx context.Context) (*Request, error) {
-	ch := l.adapter.channel
 	for ctx.Err() == nil {
 		if r, err := l.take(); r != nil || err != nil {
 			return r, opError("next request", err)
 		}
 		select {
 		case <-l.arrived:
-		case <-l.ended:
 		case <-ctx.Done():
-		case <-ch.stopped:
-			l.fail(ch.err)
 		}
 	}
+	signal(l.arrived) // in case this caller has taken the token
 	return nil, opError("next request", ctx.Err())
 }
 
 func (l *Listener) take() (*Request, error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
+	if l.err != nil || l.pending.Len() > 1 {
+		signal(l.arrived) // for the next caller
+	}
 	if l.err != nil || l.pending.Len() == 0 {
 		return nil, l.err
-	}
-	if l.pending.Len() > 1 {
-		signal(l.arrived)
 	}
 	return l.pending.Remove(l.pending.Front()).(*Request), nil
 }
@@ -170,7 +167,7 @@ func (l *Listener) end(cause error) {
 	defer l.mu.Unlock()
 	if l.err == nil {
 		l.err = cause
-		close(l.ended)
+		signal(l.arrived)
 	}
 }
 

@@ -28,7 +28,7 @@ type Request struct {
 	listener    *Listener
 	place       *list.Element // in the listener's queue
 	id          *id
-	route       abi.CMRoute
+	route       abi.CMEnds
 	privateData []byte
 
 	isUD              bool

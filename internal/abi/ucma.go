@@ -173,10 +173,18 @@ func (cm *CM) ResolveRoute(id CMID, timeout time.Duration) error {
 	return cm.ask(cmResolveRoute, Bytes(&cmBareReq{id, uint32(timeout.Milliseconds())}), nil)
 }
 
+// CMEnds is the part of a route that is worth keeping.
+type CMEnds struct {
+	NodeGUID      [8]byte
+	Local, Remote Sockaddr
+	Port          uint8
+}
+
 // QueryRoute returns a cm_id's addresses and device.
-func (cm *CM) QueryRoute(id CMID) (route CMRoute, err error) {
-	err = cm.ask(cmQueryRoute, Bytes(&cmIDReq{ID: id}), Bytes(&route))
-	return route, err
+func (cm *CM) QueryRoute(id CMID) (CMEnds, error) {
+	var r CMRoute
+	err := cm.ask(cmQueryRoute, Bytes(&cmIDReq{ID: id}), Bytes(&r))
+	return CMEnds{r.NodeGUID, r.Local, r.Remote, r.Port}, err
 }
 
 // InitQPAttr returns the attributes for the move to a QP state.
