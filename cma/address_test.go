@@ -1,6 +1,7 @@
 package cma_test
 
 import (
+	"io"
 	"net"
 	"net/netip"
 	"os"
@@ -147,12 +148,15 @@ func TestAnAddressChangeReachesEverything(t *testing.T) {
 // blockOnEverything starts a blocking call on one of each thing that an adapter
 // makes, and returns the function that checks how they end.
 func (r *rig) blockOnEverything() func(want error, text string) {
-	dialer, _ := r.pair(r.address)
+	dialer, accepted := r.pair(r.address)
 	u := r.newUD(nil)
 	bound, err := r.Listen(cmtest.AnyPort(r.link.Addr))
 	check(r.t, err)
+	ends := []func() (int, error){
+		cmtest.Go(func() (int, error) { return dialer.Recv(r.ctx, nil) }),
+		cmtest.Go(func() (int, error) { return accepted.Recv(r.ctx, nil) }),
+	}
 	waits := []func() (any, error){
-		cmtest.Go(func() (any, error) { return dialer.Recv(r.ctx, nil) }),
 		cmtest.Go(func() (any, error) { return u.RecvMessage(r.ctx, nil) }),
 		cmtest.Go(func() (any, error) { return bound.Next(r.ctx) }),
 	}
@@ -160,6 +164,14 @@ func (r *rig) blockOnEverything() func(want error, text string) {
 		r.t.Helper()
 		for _, wait := range waits {
 			checkError(r.t, errorOf(wait()), want, text)
+		}
+		// The end that hears first disconnects, which can overtake the other's own event.
+		one, other := errorOf(ends[0]()), errorOf(ends[1]())
+		if one == io.EOF {
+			one, other = other, one
+		}
+		if checkError(r.t, one, want, text); other != io.EOF {
+			checkError(r.t, other, want, text)
 		}
 	}
 }

@@ -45,6 +45,14 @@ func (w WireEnd) Apply(old WireEnd) error {
 	if err != nil {
 		return fmt.Errorf("the wire's interface %s: %w", spec.Netdev, err)
 	}
+	if old == (WireEnd{}) {
+		// Now, and not with the first filter: adding it stops the interface's output for a
+		// moment, and Linux 6.12's rxe fails a QP whose packet is refused.
+		ingress := &netlink.Ingress{QdiscAttrs: netlink.QdiscAttrs{LinkIndex: link.Attrs().Index, Parent: netlink.HANDLE_INGRESS}}
+		if err := netlink.QdiscAdd(ingress); err != nil && !errors.Is(err, unix.EEXIST) {
+			return fmt.Errorf("adding an ingress queue to %s: %w", spec.Netdev, err)
+		}
+	}
 	if w.Loss != old.Loss || w.Delay != old.Delay {
 		if err := w.shape(link); err != nil {
 			return fmt.Errorf("setting loss and delay on %s: %w", spec.Netdev, err)
@@ -85,10 +93,6 @@ func (w WireEnd) shape(link netlink.Link) error {
 // setFilters adds or removes filters on arriving packets. A drop on the way out would be reported
 // to the sender, which one in the network is not.
 func setFilters(link netlink.Link, on bool, filters ...netlink.Filter) error {
-	err := netlink.QdiscAdd(&netlink.Ingress{QdiscAttrs: netlink.QdiscAttrs{LinkIndex: link.Attrs().Index, Parent: netlink.HANDLE_INGRESS}})
-	if err != nil && !errors.Is(err, unix.EEXIST) {
-		return fmt.Errorf("adding an ingress queue to %s: %w", link.Attrs().Name, err)
-	}
 	change := netlink.FilterDel
 	if on {
 		change = netlink.FilterAdd
