@@ -103,7 +103,7 @@ func (ch *channel) dispatch(event *abi.CMEvent) {
 
 // newID makes a cm_id, which the caller must destroy.
 func (ch *channel) newID(space abi.PortSpace, state cr.State) (_ *id, err error) {
-	c := ch.enter(state)
+	c := ch.enter(state, 0)
 	if c.handle, err = ch.cm.CreateID(c.key, space); err != nil {
 		ch.leave(c, err)
 		return nil, fmt.Errorf("create a cm_id: %w", err)
@@ -112,19 +112,13 @@ func (ch *channel) newID(space abi.PortSpace, state cr.State) (_ *id, err error)
 }
 
 // adopt takes over the cm_id that a request came with.
-func (ch *channel) adopt(handle abi.CMID) *id {
-	c := ch.enter(cr.StateAcceptingData)
-	c.commanding.Lock()
-	defer c.commanding.Unlock()
-	c.handle = handle
-	return c
-}
+func (ch *channel) adopt(handle abi.CMID) *id { return ch.enter(cr.StateAcceptingData, handle) }
 
-func (ch *channel) enter(state cr.State) *id {
+func (ch *channel) enter(state cr.State, handle abi.CMID) *id {
 	ch.mu.Lock()
 	defer ch.mu.Unlock()
 	ch.lastKey++
-	c := &id{channel: ch, key: ch.lastKey, state: state, failure: ch.err, arrived: make(chan struct{}, 1)}
+	c := &id{channel: ch, key: ch.lastKey, state: state, handle: handle, failure: ch.err, arrived: make(chan struct{}, 1)}
 	ch.ids[c.key] = c
 	return c
 }
@@ -183,19 +177,26 @@ func (ch *channel) addCounts(s *cr.Stats) {
 }
 
 // close comes after the last QP and listener. The cm_ids that are left then are
-// the watch and unanswered requests and disconnects. Closing the node destroys them.
+// the watch and unanswered requests and disconnects.
 func (ch *channel) close() error {
 	ch.mu.Lock()
 	ch.closed = true
 	ch.mu.Unlock()
 	ch.working.Wait()
-	err := ch.cm.Close()
-	<-ch.stopped
+	ch.destroyAll() // closing the node would, but under one time limit for them all
+	err := inTurn(turnLength, destroyTimeout, ch.cm.Close)
+	if err != errStuck {
+		<-ch.stopped
+		ch.destroyAll() // those that the reader has adopted meanwhile
+	}
+	return err
+}
+
+func (ch *channel) destroyAll() {
 	ch.mu.Lock()
 	left := slices.Collect(maps.Values(ch.ids))
 	ch.mu.Unlock()
 	for _, c := range left {
 		c.destroy(nil)
 	}
-	return err
 }

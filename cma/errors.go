@@ -62,6 +62,20 @@ func eventError(event *abi.CMEvent) error {
 	return fmt.Errorf("unexpected rdma_cm event %d, with status %d", event.Type, event.Status)
 }
 
+// timedOut is the failure of a handshake whose time is up.
+func timedOut(awaited string) error {
+	return fmt.Errorf("the handshake timed out waiting for %s: %w", awaited, os.ErrDeadlineExceeded)
+}
+
+// answerError explains the failure of a step that follows the peer's. The kernel
+// calls that invalid once the peer has withdrawn.
+func answerError(err error) error {
+	if err == unix.EINVAL {
+		return errPeerLeft
+	}
+	return err
+}
+
 func addressError(err error) error {
 	switch err {
 	case unix.ENODEV:

@@ -1,14 +1,9 @@
 package cma
 
 import (
-	"context"
-	"fmt"
 	"net"
-	"os"
 	"sync"
 	"time"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/purerdma/purerdma/cr"
 	"github.com/purerdma/purerdma/internal/abi"
@@ -54,15 +49,8 @@ func (c *id) do(command func(*abi.CM, abi.CMID) error) error {
 	return command(c.channel.cm, c.handle)
 }
 
-// answer is do for a step that follows the peer's. The kernel calls that invalid
-// once the peer has withdrawn.
-func (c *id) answer(command func(*abi.CM, abi.CMID) error) error {
-	err := c.do(command)
-	if err == unix.EINVAL {
-		return errPeerLeft
-	}
-	return err
-}
+// answer is do for a step that follows the peer's.
+func (c *id) answer(command func(*abi.CM, abi.CMID) error) error { return answerError(c.do(command)) }
 
 func (c *id) route() (r abi.CMEnds, err error) {
 	err = c.do(func(cm *abi.CM, h abi.CMID) (err error) {
@@ -88,139 +76,5 @@ func (c *id) after(d time.Duration, f func()) {
 	}
 	if c.timer = nil; f != nil && !c.destroyed {
 		c.timer = time.AfterFunc(d, f)
-	}
-}
-
-// destroy frees the cm_id, once. failure is why its handshake failed, or nil. It
-// can sleep, so the reader leaves it to a chore.
-func (c *id) destroy(failure error) {
-	c.commanding.Lock()
-	again := c.destroyed
-	if c.destroyed = true; c.timer != nil {
-		c.timer.Stop()
-	}
-	c.commanding.Unlock()
-	if again {
-		return
-	}
-	if err := c.channel.cm.DestroyID(c.handle); err != nil && err != net.ErrClosed {
-		c.channel.log.Warn("a cm_id stays until the adapter is closed", "err", err)
-	}
-	c.channel.leave(c, failure)
-}
-
-// reject answers a request with privateData, and destroys the cm_id.
-func (c *id) reject(privateData []byte, why error) error {
-	defer c.destroy(why)
-	return c.answer(func(cm *abi.CM, h abi.CMID) error { return cm.Reject(h, privateData) })
-}
-
-// refuse is reject on the manager's behalf.
-func (c *id) refuse(why error) {
-	_ = c.reject(refusal(why), why) // it fails only if the request is settled already
-}
-
-// confirmed stands for every dialer's confirmation, which carries nothing.
-var confirmed = &abi.CMEvent{Type: abi.CMEstablished}
-
-// deliver runs on the reader.
-func (c *id) deliver(event *abi.CMEvent) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.handler != nil {
-		c.handler(event)
-		return
-	}
-	if c.advance != nil {
-		if taken, err := c.advance(event); err != nil {
-			c.failLocked(err)
-			return
-		} else if taken {
-			return
-		}
-	}
-	kept := confirmed
-	if event.Type != abi.CMEstablished || c.advance != nil {
-		kept = new(*event)
-	}
-	if len(c.queue) == 0 {
-		c.queue = c.room[:0]
-	}
-	c.queue = append(c.queue, kept)
-	signal(c.arrived)
-}
-
-// fail ends the wait for events. The first cause stays.
-func (c *id) fail(cause error) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.failLocked(cause)
-}
-
-func (c *id) failLocked(cause error) {
-	if c.failure == nil {
-		c.failure = cause
-	}
-	if c.failed != nil {
-		c.failed(c.failure)
-	}
-	signal(c.arrived)
-}
-
-// onFailure has tell hear of a failure, also of one that has happened. It must not block.
-func (c *id) onFailure(tell func(error)) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.failed = tell; c.failure != nil {
-		tell(c.failure)
-	}
-}
-
-// timedOut is the failure of a handshake whose time is up.
-func timedOut(awaited string) error {
-	return fmt.Errorf("the handshake timed out waiting for %s: %w", awaited, os.ErrDeadlineExceeded)
-}
-
-// handleWith gives the queued and all later events to handler, which must neither
-// block nor keep an event.
-func (c *id) handleWith(handler func(*abi.CMEvent)) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	for _, event := range c.queue {
-		handler(event)
-	}
-	c.handler, c.advance, c.queue = handler, nil, nil
-}
-
-// next waits for an event. It has one caller at a time.
-func (c *id) next(ctx context.Context) (*abi.CMEvent, error) {
-	for {
-		if event, err := c.take(); event != nil || err != nil {
-			return event, err
-		}
-		select {
-		case <-c.arrived:
-		case <-ctx.Done():
-			return nil, ctx.Err()
-		}
-	}
-}
-
-func (c *id) take() (event *abi.CMEvent, err error) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if len(c.queue) == 0 {
-		return nil, c.failure
-	}
-	event, c.queue[0] = c.queue[0], nil
-	c.queue = c.queue[1:]
-	return event, nil
-}
-
-// signal wakes the receiver of a channel that has room for one token.
-func signal(waiter chan<- struct{}) {
-	select {
-	case waiter <- struct{}{}:
-	default:
 	}
 }

@@ -1,0 +1,73 @@
+package cma_test
+
+import (
+	"context"
+	"errors"
+	"net"
+	"slices"
+	"testing"
+
+	"github.com/vishvananda/netlink"
+
+	"github.com/purerdma/purerdma/internal/cmtest"
+	"github.com/purerdma/purerdma/rc"
+	"github.com/purerdma/purerdma/test/rxe"
+	"github.com/purerdma/purerdma/uverbs"
+)
+
+// Each cm_id that outlives its address has a last message to send, and cannot.
+// Linux 6.1's soft-RoCE loses track of some when several fail at once, and then
+// their destruction never ends.
+func TestCloseEndsAfterTheAddressHasGone(t *testing.T) {
+	const each = 12
+	losses := map[string]func(*testing.T, *rxe.ExtraLink){
+		"link down": func(t *testing.T, link *rxe.ExtraLink) { check(t, link.Down()) },
+		"link flap": func(t *testing.T, link *rxe.ExtraLink) { check(t, errors.Join(link.Down(), link.Up())) },
+		"address deleted": func(t *testing.T, link *rxe.ExtraLink) {
+			iface, err := netlink.LinkByName(link.Netdev)
+			check(t, err)
+			check(t, netlink.AddrDel(iface, &netlink.Addr{IPNet: &net.IPNet{IP: link.Addr.AsSlice(), Mask: net.CIDRMask(24, 32)}}))
+			dev, err := uverbs.Open(link.Name, nil)
+			check(t, err)
+			defer dev.Close()
+			cmtest.Eventually(t, "the GID has gone", func() bool {
+				entries, err := dev.GIDs(1)
+				check(t, err)
+				return !slices.ContainsFunc(entries, func(e uverbs.GIDEntry) bool { return e.GID.Addr() == link.Addr })
+			})
+		},
+	}
+	for name, lose := range losses {
+		t.Run(name, func(t *testing.T) {
+			link := rxe.NewLink(t, nil)
+			rxe.CheckLeaks(t)
+			rigs := []*rig{newRigOn(t, link.Link, nil), newRigOn(t, link.Link, nil)}
+			ctx, cancel := context.WithCancel(rigs[0].ctx)
+			defer cancel()
+			var dials []func() (*rc.Endpoint, error)
+			for _, r := range rigs {
+				for range each {
+					r.pair(r.address)
+				}
+			}
+			for _, r := range rigs {
+				for range each {
+					dials = append(dials, cmtest.Go(func() (*rc.Endpoint, error) { return r.Dial(ctx, r.address, nil, nil) }))
+					r.next()
+				}
+			}
+
+			lose(t, link)
+			cancel()
+			other := cmtest.Go(func() (struct{}, error) { return struct{}{}, rigs[1].Close() })
+			check(t, rigs[0].Close())
+			_, err := other()
+			check(t, err)
+			for _, wait := range dials {
+				if _, err := wait(); err == nil {
+					t.Error("a dial that nobody answered has succeeded")
+				}
+			}
+		})
+	}
+}
