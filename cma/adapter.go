@@ -92,7 +92,7 @@ func open(cfg *Config, openBase func(adapter.Options) (*adapter.Base, error)) (*
 	if err != nil {
 		return nil, opError("open", err)
 	}
-	ch, err := openChannel(base.Log)
+	ch, err := openChannel(base.Device.Name(), base.Log)
 	if err != nil {
 		return nil, opError("open", errors.Join(err, base.Close(nil)))
 	}
@@ -170,4 +170,8 @@ func (a *Adapter) Stats() Stats {
 // their own Close would, and frees the device with all that is left on it.
 // Blocked and later calls fail with net.ErrClosed. Later calls of Close wait for
 // the first, and return nil.
+//
+// If the kernel has not freed a cm_id after 10 s, the error wraps
+// os.ErrDeadlineExceeded. The cm_ids and the event channel then go in the
+// background, once it does. Everything else is freed all the same.
 func (a *Adapter) Close() error { return opError("close", a.base.Close(a.channel.close)) }

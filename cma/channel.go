@@ -24,8 +24,9 @@ import (
 // The reader sends only commands that the kernel answers at once. Those that
 // sleep run on their callers, or as chores if they have none.
 type channel struct {
-	cm  *abi.CM
-	log *slog.Logger
+	cm    *abi.CM
+	log   *slog.Logger
+	turns *turns
 
 	stopped chan struct{} // closed when the reader has ended
 
@@ -42,7 +43,7 @@ type channel struct {
 	working        sync.WaitGroup
 }
 
-func openChannel(log *slog.Logger) (*channel, error) {
+func openChannel(device string, log *slog.Logger) (*channel, error) {
 	fd, err := openNode()
 	if err != nil {
 		return nil, err
@@ -51,7 +52,7 @@ func openChannel(log *slog.Logger) (*channel, error) {
 	if err != nil {
 		return nil, err
 	}
-	ch := &channel{cm: cm, log: log, stopped: make(chan struct{}), ids: map[uint64]*id{}}
+	ch := &channel{cm: cm, log: log, turns: newTurns(device, log), stopped: make(chan struct{}), ids: map[uint64]*id{}}
 	go ch.read()
 	return ch, nil
 }
@@ -79,9 +80,8 @@ func (ch *channel) read() {
 	}
 	ch.mu.Lock()
 	ch.err = err
-	waiting := slices.Collect(maps.Values(ch.ids))
 	ch.mu.Unlock()
-	for _, c := range waiting {
+	for _, c := range ch.liveIDs() {
 		c.fail(err)
 	}
 }
@@ -183,20 +183,28 @@ func (ch *channel) close() error {
 	ch.closed = true
 	ch.mu.Unlock()
 	ch.working.Wait()
-	ch.destroyAll() // closing the node would, but under one time limit for them all
-	err := inTurn(turnLength, destroyTimeout, ch.cm.Close)
-	if err != errStuck {
-		<-ch.stopped
-		ch.destroyAll() // those that the reader has adopted meanwhile
+	for _, c := range ch.liveIDs() {
+		c.destroy(nil) // closing the node would, but under one time limit for them all
 	}
-	return err
+	return ch.turns.await(startTask(func() error {
+		ch.drain() // those that another goroutine is destroying
+		err := ch.turns.take(ch.cm.Close)
+		<-ch.stopped
+		ch.drain() // those that the reader has adopted meanwhile
+		return err
+	}))
 }
 
-func (ch *channel) destroyAll() {
-	ch.mu.Lock()
-	left := slices.Collect(maps.Values(ch.ids))
-	ch.mu.Unlock()
-	for _, c := range left {
-		c.destroy(nil)
+// drain destroys the cm_ids that are left, and waits for them without a limit.
+func (ch *channel) drain() {
+	for _, c := range ch.liveIDs() {
+		destruction, _ := c.startDestruction(nil, nil)
+		<-destruction.done
 	}
+}
+
+func (ch *channel) liveIDs() []*id {
+	ch.mu.Lock()
+	defer ch.mu.Unlock()
+	return slices.Collect(maps.Values(ch.ids))
 }

@@ -1,7 +1,6 @@
 package cma
 
 import (
-	"errors"
 	"sync"
 	"time"
 
@@ -9,7 +8,6 @@ import (
 	"github.com/purerdma/purerdma/internal/abi"
 	"github.com/purerdma/purerdma/internal/route"
 	"github.com/purerdma/purerdma/rc"
-	"github.com/purerdma/purerdma/uverbs"
 )
 
 // disconnectTimeout is how long a closed connection's cm_id waits for the peer's
@@ -21,7 +19,7 @@ const disconnectTimeout = 12 * time.Second
 type connection struct {
 	id       *id
 	ep       *rc.Endpoint
-	port     *route.Picker
+	gids     *route.Picker
 	gidIndex int // the source GID's
 
 	mu sync.Mutex
@@ -75,23 +73,15 @@ func (c *connection) handle(event *abi.CMEvent) {
 
 // disconnect runs when the QP is gone. rdma_cm has one message for a clean end
 // and any other.
-func (c *connection) disconnect(clean bool) {
-	if !c.stranded(clean) {
+func (c *connection) disconnect(bool) {
+	if !c.gids.Stranded(c.gidIndex) {
 		_ = c.id.do((*abi.CM).Disconnect) // destroying the cm_id tries again, and reports
 		return
 	}
-	// The message would fail, and so is left to the cm_id's turn: see destroy.go.
+	// The message would fail, and so is left to the cm_id's turn: see turn.go.
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.settled = true
-}
-
-// stranded reports whether the connection has lost its GID or its link. A GID that
-// returns gets another index, since the cm_id holds on to this one. The port costs
-// more to ask, and its loss would have ended the connection uncleanly.
-func (c *connection) stranded(clean bool) bool {
-	_, err := c.port.Device.GID(c.port.Port, c.gidIndex)
-	return errors.Is(err, uverbs.ErrNoGID) || !clean && errors.Is(c.port.CheckPort(), uverbs.ErrPortDown)
 }
 
 // release runs when the endpoint is closed.

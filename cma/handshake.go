@@ -48,7 +48,7 @@ func (a *Adapter) connectRC(p *rc.Prepared, c *id, route *abi.CMEnds, privateDat
 		return nil, fmt.Errorf("rdma_cm takes the MTU of the dialer's interface, %d, and this endpoint's is %d: %w",
 			mtu, p.MTU(), os.ErrInvalid)
 	}
-	conn := &connection{id: c, port: &a.base.GIDs, gidIndex: int(rtr.Path.SGIDIndex)}
+	conn := &connection{id: c, gids: &a.base.GIDs, gidIndex: int(rtr.Path.SGIDIndex)}
 	local, remote := a.addresses(route)
 	conn.ep, err = a.base.Connect(p, rc.Peer{
 		Path: pathOf(&rtr.Path), QPN: rtr.DestQPN, MTU: mtu, ReadDepth: int(rts.MaxRdAtomic), SendPSN: rts.SQPSN, RecvPSN: rtr.RQPSN,

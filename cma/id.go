@@ -21,10 +21,10 @@ type id struct {
 
 	// commanding is held across a command, so that none can reach another
 	// cm_id that has been given this one's number.
-	commanding sync.Mutex
-	handle     abi.CMID
-	destroyed  bool
-	timer      *time.Timer
+	commanding  sync.Mutex
+	handle      abi.CMID
+	destruction *task // set once it has begun
+	timer       *time.Timer
 
 	// mu is held while the handler runs, and comes before commanding.
 	mu      sync.Mutex
@@ -43,7 +43,7 @@ type id struct {
 func (c *id) do(command func(*abi.CM, abi.CMID) error) error {
 	c.commanding.Lock()
 	defer c.commanding.Unlock()
-	if c.destroyed {
+	if c.destruction != nil {
 		return net.ErrClosed
 	}
 	return command(c.channel.cm, c.handle)
@@ -74,7 +74,7 @@ func (c *id) after(d time.Duration, f func()) {
 	if c.timer != nil {
 		c.timer.Stop()
 	}
-	if c.timer = nil; f != nil && !c.destroyed {
+	if c.timer = nil; f != nil && c.destruction == nil {
 		c.timer = time.AfterFunc(d, f)
 	}
 }

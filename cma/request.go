@@ -149,7 +149,8 @@ func (r *Request) AcceptUD(ctx context.Context, u *ud.Endpoint, privateData []by
 	})
 }
 
-// Reject turns the dialer away, who finds privateData in a [RejectError].
+// Reject turns the dialer away, who finds privateData in a [RejectError]. It
+// fails with os.ErrDeadlineExceeded if the message is stuck in the device.
 func (r *Request) Reject(privateData []byte) error {
 	limit := MaxRejectData
 	if r.isUD {

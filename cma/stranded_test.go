@@ -9,6 +9,7 @@ import (
 
 	"github.com/vishvananda/netlink"
 
+	"github.com/purerdma/purerdma/cma"
 	"github.com/purerdma/purerdma/internal/cmtest"
 	"github.com/purerdma/purerdma/rc"
 	"github.com/purerdma/purerdma/test/rxe"
@@ -41,7 +42,9 @@ func TestCloseEndsAfterTheAddressHasGone(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			link := rxe.NewLink(t, nil)
 			rxe.CheckLeaks(t)
-			rigs := []*rig{newRigOn(t, link.Link, nil), newRigOn(t, link.Link, nil)}
+			var book cmtest.Logbook
+			cfg := &cma.Config{Logger: book.Logger()}
+			rigs := []*rig{newRigOn(t, link.Link, cfg), newRigOn(t, link.Link, cfg)}
 			ctx, cancel := context.WithCancel(rigs[0].ctx)
 			defer cancel()
 			var dials []func() (*rc.Endpoint, error)
@@ -67,6 +70,9 @@ func TestCloseEndsAfterTheAddressHasGone(t *testing.T) {
 				if _, err := wait(); err == nil {
 					t.Error("a dial that nobody answered has succeeded")
 				}
+			}
+			if stuck := book.Find("a cm_id is left to the kernel"); len(stuck) > 0 {
+				t.Errorf("a destruction was stuck: %+v", stuck)
 			}
 		})
 	}

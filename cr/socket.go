@@ -115,7 +115,7 @@ func listenSocket(addr netip.AddrPort, keepAlive time.Duration) (_ int, bound ne
 type option struct{ level, name, value int }
 
 // delayAcks lets each message of a handshake carry the acknowledgement of the one
-// before, which saves three of its nine segments.
+// before, in place of a segment of its own.
 var delayAcks = option{unix.IPPROTO_TCP, unix.TCP_QUICKACK, 0}
 
 func setOptions(fd int, options ...option) error {

@@ -1,0 +1,43 @@
+package hosts_test
+
+import (
+	"errors"
+	"net/netip"
+	"os"
+	"testing"
+
+	"github.com/vishvananda/netlink"
+
+	"github.com/purerdma/purerdma/internal/cmtest"
+	"github.com/purerdma/purerdma/internal/route"
+	"github.com/purerdma/purerdma/test/rxe"
+	"github.com/purerdma/purerdma/uverbs"
+)
+
+func TestWhichLossesStrandAGID(t *testing.T) {
+	address := netip.MustParseAddr("10.78.0.1")
+	link := rxe.NewLink(t, &rxe.LinkConfig{Addrs: []netip.Prefix{netip.PrefixFrom(address, 24)}})
+	a := open(t, link.Name, nil)
+	picker, index := &route.Picker{Device: a.Device(), Port: 1}, indexOf(t, a.Device(), address)
+	want := func(stranded bool, when string) {
+		t.Helper()
+		if picker.Stranded(index) != stranded {
+			t.Errorf("%s, Stranded is %t", when, !stranded)
+		}
+	}
+	want(false, "on a sound link")
+	check(t, link.Down())
+	want(true, "with the interface set down")
+	check(t, link.Up())
+	want(false, "with the interface up again")
+
+	check(t, os.WriteFile("/sys/class/net/"+link.Netdev+"/carrier", []byte("0"), 0))
+	cmtest.Eventually(t, "the port is down", func() bool { return errors.Is(picker.CheckPort(), uverbs.ErrPortDown) })
+	want(false, "without a carrier")
+
+	iface, err := netlink.LinkByName(link.Netdev)
+	check(t, err)
+	check(t, netlink.AddrDel(iface, subnet(address)))
+	awaitNoGID(t, a, address)
+	want(true, "without the address")
+}
