@@ -172,6 +172,6 @@ func (a *Adapter) Stats() Stats {
 // the first, and return nil.
 //
 // If the kernel has not freed a cm_id after 10 s, the error wraps
-// os.ErrDeadlineExceeded. The cm_ids and the event channel then go in the
-// background, once it does. Everything else is freed all the same.
+// os.ErrDeadlineExceeded. The endpoints and the device are freed all the same. The
+// cm_ids go in the background, and the event channel after the last of them.
 func (a *Adapter) Close() error { return opError("close", a.base.Close(a.channel.close)) }

@@ -150,7 +150,8 @@ func (r *Request) AcceptUD(ctx context.Context, u *ud.Endpoint, privateData []by
 }
 
 // Reject turns the dialer away, who finds privateData in a [RejectError]. It
-// fails with os.ErrDeadlineExceeded if the message is stuck in the device.
+// fails with os.ErrDeadlineExceeded while a cm_id of the adapter is stuck in the
+// kernel, and the message may then still go.
 func (r *Request) Reject(privateData []byte) error {
 	limit := MaxRejectData
 	if r.isUD {

@@ -29,29 +29,42 @@ const (
 var errStuck = fmt.Errorf("the kernel has not freed a cm_id whose last message is stuck in the device; "+
 	"it and its event channel are freed in the background if that ends: %w", os.ErrDeadlineExceeded)
 
-// turnsByDevice has a *sync.Mutex for each device name.
-var turnsByDevice sync.Map
+// line is where the destructions of one device wait, whichever adapter they are of.
+type line struct {
+	turn  sync.Mutex   // taken with no other lock held
+	stuck atomic.Int32 // destructions that have outlasted their turn, and still run
+}
+
+// lines has a *line for each device name.
+var lines sync.Map
 
 // turns runs the destructions of one event channel.
 type turns struct {
-	turn            *sync.Mutex // the device's; taken with no other lock held
-	length, timeout time.Duration
-	log             *slog.Logger
-	abandoned       atomic.Int32 // tasks that still run though their callers have left
+	line      *line
+	length    time.Duration
+	log       *slog.Logger
+	abandoned atomic.Int32 // tasks that still run though their callers have left
 }
 
 func newTurns(device string, log *slog.Logger) *turns {
-	turn, _ := turnsByDevice.LoadOrStore(device, new(sync.Mutex))
-	return &turns{turn: turn.(*sync.Mutex), length: turnLength, timeout: destroyTimeout, log: log}
+	l, _ := lines.LoadOrStore(device, new(line))
+	return &turns{line: l.(*line), length: turnLength, log: log}
 }
 
 // take runs commands in the device's turn, which ends early if they are stuck.
 func (t *turns) take(commands func() error) error {
-	t.turn.Lock()
-	end := sync.OnceFunc(t.turn.Unlock)
-	defer end()
-	defer time.AfterFunc(t.length, end).Stop()
-	return commands()
+	t.line.turn.Lock()
+	overrun := time.AfterFunc(t.length, func() {
+		t.line.stuck.Add(1)
+		t.line.turn.Unlock()
+	})
+	err := commands()
+	if overrun.Stop() {
+		t.line.turn.Unlock()
+	} else {
+		t.line.stuck.Add(-1)
+	}
+	return err
 }
 
 // task is work that may never end, and so has a goroutine to itself.
@@ -69,15 +82,19 @@ func startTask(work func() error) *task {
 	return k
 }
 
-// await returns k's result, or errStuck. While an abandoned task still runs it does
-// not wait at all, or a Close of many cm_ids would pay the time limit for each.
+// await returns k's result, or errStuck. It sits out a line that is only long. While
+// an abandoned task still runs it does not wait at all, or a Close of many cm_ids
+// would pay the time limit for each.
 func (t *turns) await(k *task) error {
-	if t.abandoned.Load() == 0 {
+	for t.abandoned.Load() == 0 {
 		select {
 		case <-k.done:
 			return k.err
-		case <-time.After(t.timeout):
+		case <-time.After(destroyTimeout):
+		}
+		if t.line.stuck.Load() > 0 {
 			t.log.Warn("a cm_id is left to the kernel", "err", errStuck)
+			break
 		}
 	}
 	t.abandoned.Add(1)

@@ -52,8 +52,9 @@ func TestAStuckTurnEnds(t *testing.T) {
 func TestManyStuckDestructionsCostOneTimeLimit(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		turns, release, start := testTurns(t.Name()), make(chan struct{}), time.Now()
+		first := startTask(func() error { return turns.take(func() error { <-release; return nil }) })
 		for range 100 {
-			err := turns.await(startTask(func() error { <-release; return nil }))
+			err := turns.await(startTask(func() error { <-first.done; return nil }))
 			if !errors.Is(err, os.ErrDeadlineExceeded) {
 				t.Errorf("got %v, want a timeout", err)
 			}
@@ -64,9 +65,9 @@ func TestManyStuckDestructionsCostOneTimeLimit(t *testing.T) {
 
 		close(release)
 		synctest.Wait()
-		slow := startTask(func() error { time.Sleep(time.Second); return io.EOF })
+		slow := startTask(func() error { time.Sleep(3 * destroyTimeout); return io.EOF })
 		if err := turns.await(slow); err != io.EOF {
-			t.Errorf("once none is stuck, got %v, want the task's result", err)
+			t.Errorf("once none is stuck, a long wait gave %v, want the task's result", err)
 		}
 	})
 }
