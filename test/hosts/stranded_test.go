@@ -35,9 +35,7 @@ func TestWhichLossesStrandAGID(t *testing.T) {
 	cmtest.Eventually(t, "the port is down", func() bool { return errors.Is(picker.CheckPort(), uverbs.ErrPortDown) })
 	want(false, "without a carrier")
 
-	iface, err := netlink.LinkByName(link.Netdev)
-	check(t, err)
-	check(t, netlink.AddrDel(iface, subnet(address)))
+	check(t, netlink.AddrDel(netdev(t, link.Netdev), subnet(address)))
 	awaitNoGID(t, a, address)
 	want(true, "without the address")
 }
