@@ -9,7 +9,7 @@ import (
 	"testing"
 
 	"github.com/purerdma/purerdma/cma"
-	"github.com/purerdma/purerdma/internal/cmtest"
+	"github.com/purerdma/purerdma/test/fixture/cmtest"
 	"github.com/purerdma/purerdma/test/rxe"
 	"github.com/purerdma/purerdma/uverbs"
 )

@@ -13,8 +13,8 @@ import (
 
 	"github.com/purerdma/purerdma/cma"
 	"github.com/purerdma/purerdma/cr"
-	"github.com/purerdma/purerdma/internal/cmtest"
 	"github.com/purerdma/purerdma/rc"
+	"github.com/purerdma/purerdma/test/fixture/cmtest"
 	"github.com/purerdma/purerdma/test/rxe"
 	"github.com/purerdma/purerdma/ud"
 )

@@ -12,8 +12,8 @@ import (
 	"time"
 
 	"github.com/purerdma/purerdma/cma"
-	"github.com/purerdma/purerdma/internal/cmtest"
 	"github.com/purerdma/purerdma/rc"
+	"github.com/purerdma/purerdma/test/fixture/cmtest"
 	"github.com/purerdma/purerdma/test/rxe"
 )
 

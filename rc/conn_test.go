@@ -14,8 +14,8 @@ import (
 
 	"golang.org/x/net/nettest"
 
-	"github.com/purerdma/purerdma/internal/cmtest"
 	"github.com/purerdma/purerdma/rc"
+	"github.com/purerdma/purerdma/test/fixture/cmtest"
 	"github.com/purerdma/purerdma/test/rxe"
 )
 

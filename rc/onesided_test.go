@@ -14,8 +14,8 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/purerdma/purerdma/internal/cmtest"
 	"github.com/purerdma/purerdma/rc"
+	"github.com/purerdma/purerdma/test/fixture/cmtest"
 	"github.com/purerdma/purerdma/uverbs"
 )
 

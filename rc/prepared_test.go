@@ -11,9 +11,9 @@ import (
 	"testing"
 	"time"
 
-	"github.com/purerdma/purerdma/internal/cmtest"
-	"github.com/purerdma/purerdma/internal/testenv"
 	"github.com/purerdma/purerdma/rc"
+	"github.com/purerdma/purerdma/test/fixture/cmtest"
+	"github.com/purerdma/purerdma/test/fixture/testenv"
 	"github.com/purerdma/purerdma/test/rxe"
 	"github.com/purerdma/purerdma/uverbs"
 )

@@ -6,7 +6,7 @@ import (
 	"sync"
 	"testing"
 
-	"github.com/purerdma/purerdma/internal/cmtest"
+	"github.com/purerdma/purerdma/test/fixture/cmtest"
 	"github.com/purerdma/purerdma/test/rxe"
 )
 

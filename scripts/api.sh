@@ -13,8 +13,10 @@ scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 
 # apidiff exits with 0 whatever it finds, and names each internal package that it leaves out.
+# The packages under test/fixture serve only this module's tests.
 changes() {
-	"$apidiff" -m "$@" "$record" "$module" 2>"$scratch/errors" || { cat "$scratch/errors" >&2; return 1; }
+	"$apidiff" -m "$@" "$record" "$module" >"$scratch/changes" 2>"$scratch/errors" || { cat "$scratch/errors" >&2; return 1; }
+	sed -n '/test\/fixture/d; /^- /p' "$scratch/changes"
 }
 
 broken=$(changes -incompatible)
@@ -36,7 +38,7 @@ fi
 
 # The check must be able to fail: try it on a copy that lacks a constant.
 mkdir "$scratch/copy"
-find . -name '*.go' -o -name '*.sh' -o -name go.mod -o -name go.sum | tar -c -T - | tar -x -C "$scratch/copy"
+find . -name '*.go' -o -name '*.s' -o -name '*.sh' -o -name go.mod -o -name go.sum | tar -c -T - | tar -x -C "$scratch/copy"
 cd "$scratch/copy"
 sed -i 's/\bMaxRejectData\b/maxRejectData/g' cma/*.go
 if ! changes -incompatible | grep -q 'MaxRejectData: removed'; then

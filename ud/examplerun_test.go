@@ -3,7 +3,7 @@ package ud_test
 import (
 	"testing"
 
-	"github.com/purerdma/purerdma/internal/cmtest"
+	"github.com/purerdma/purerdma/test/fixture/cmtest"
 )
 
 func TestExamplesRun(t *testing.T) {

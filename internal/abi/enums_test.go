@@ -3,8 +3,8 @@ package abi_test
 import (
 	"testing"
 
-	"github.com/purerdma/purerdma/internal/abi/abitest"
 	"github.com/purerdma/purerdma/internal/provider"
+	"github.com/purerdma/purerdma/test/fixture/abitest"
 	"github.com/purerdma/purerdma/uverbs"
 )
 

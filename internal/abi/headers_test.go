@@ -3,7 +3,7 @@ package abi
 import (
 	"testing"
 
-	"github.com/purerdma/purerdma/internal/abi/abitest"
+	"github.com/purerdma/purerdma/test/fixture/abitest"
 )
 
 const verbsHeaders = "rdma/ib_user_verbs.h rdma/ib_user_ioctl_verbs.h rdma/ib_user_ioctl_cmds.h rdma/rdma_user_ioctl_cmds.h"

@@ -3,7 +3,7 @@ package abi
 import (
 	"testing"
 
-	"github.com/purerdma/purerdma/internal/abi/abitest"
+	"github.com/purerdma/purerdma/test/fixture/abitest"
 )
 
 func TestCMStructsMatchTheKernel(t *testing.T) {

@@ -6,7 +6,7 @@ import (
 	"os/exec"
 	"testing"
 
-	"github.com/purerdma/purerdma/internal/testenv"
+	"github.com/purerdma/purerdma/test/fixture/testenv"
 	"github.com/purerdma/purerdma/test/rxe"
 )
 

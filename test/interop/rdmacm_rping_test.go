@@ -8,8 +8,8 @@ import (
 	"strconv"
 	"testing"
 
-	"github.com/purerdma/purerdma/internal/cmtest"
 	"github.com/purerdma/purerdma/rc"
+	"github.com/purerdma/purerdma/test/fixture/cmtest"
 )
 
 // In each round the client tells of a source, which the server reads, and then of

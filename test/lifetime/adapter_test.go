@@ -7,8 +7,8 @@ import (
 	"net"
 	"testing"
 
-	"github.com/purerdma/purerdma/internal/cmtest"
 	"github.com/purerdma/purerdma/rc"
+	"github.com/purerdma/purerdma/test/fixture/cmtest"
 	"github.com/purerdma/purerdma/test/rxe"
 )
 

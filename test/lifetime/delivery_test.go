@@ -9,7 +9,7 @@ import (
 	"math/rand/v2"
 	"testing"
 
-	"github.com/purerdma/purerdma/internal/cmtest"
+	"github.com/purerdma/purerdma/test/fixture/cmtest"
 )
 
 // batch is what one round sends: up to twice as many messages as the peer has

@@ -11,8 +11,8 @@ import (
 	"time"
 
 	"github.com/purerdma/purerdma/cr"
-	"github.com/purerdma/purerdma/internal/cmtest"
 	"github.com/purerdma/purerdma/rc"
+	"github.com/purerdma/purerdma/test/fixture/cmtest"
 	"github.com/purerdma/purerdma/ud"
 	"github.com/purerdma/purerdma/uverbs"
 )

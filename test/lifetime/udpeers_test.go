@@ -11,7 +11,7 @@ import (
 	"testing"
 
 	"github.com/purerdma/purerdma/cr"
-	"github.com/purerdma/purerdma/internal/cmtest"
+	"github.com/purerdma/purerdma/test/fixture/cmtest"
 	"github.com/purerdma/purerdma/test/rxe"
 	"github.com/purerdma/purerdma/ud"
 )

@@ -28,7 +28,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/purerdma/purerdma/internal/testenv"
+	"github.com/purerdma/purerdma/test/fixture/testenv"
 	"github.com/purerdma/purerdma/test/rxe/internal/image"
 	"github.com/purerdma/purerdma/test/rxe/internal/softroce"
 	"github.com/purerdma/purerdma/test/rxe/internal/vm"

@@ -4,7 +4,7 @@ import (
 	"net/netip"
 	"testing"
 
-	"github.com/purerdma/purerdma/internal/testenv"
+	"github.com/purerdma/purerdma/test/fixture/testenv"
 	"github.com/purerdma/purerdma/test/rxe/internal/softroce"
 	"github.com/purerdma/purerdma/test/rxe/internal/vm"
 )

@@ -4,7 +4,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/purerdma/purerdma/internal/cmtest"
+	"github.com/purerdma/purerdma/test/fixture/cmtest"
 	"github.com/purerdma/purerdma/test/rxe"
 	"github.com/purerdma/purerdma/uverbs"
 )

@@ -9,9 +9,9 @@ import (
 	"time"
 
 	"github.com/purerdma/purerdma/cma"
-	"github.com/purerdma/purerdma/internal/cmtest"
 	"github.com/purerdma/purerdma/rc"
 	"github.com/purerdma/purerdma/scm"
+	"github.com/purerdma/purerdma/test/fixture/cmtest"
 	"github.com/purerdma/purerdma/test/rxe"
 )
 

@@ -4,8 +4,8 @@ import (
 	"testing"
 
 	"github.com/purerdma/purerdma/internal/abi"
-	"github.com/purerdma/purerdma/internal/abi/abitest"
 	"github.com/purerdma/purerdma/internal/provider"
+	"github.com/purerdma/purerdma/test/fixture/abitest"
 )
 
 func TestLayoutsMatchTheKernel(t *testing.T) {

@@ -12,7 +12,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/purerdma/purerdma/internal/testenv"
+	"github.com/purerdma/purerdma/test/fixture/testenv"
 )
 
 const (

@@ -12,7 +12,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/purerdma/purerdma/internal/testenv"
+	"github.com/purerdma/purerdma/test/fixture/testenv"
 	"github.com/purerdma/purerdma/test/rxe/internal/image"
 	"github.com/purerdma/purerdma/test/rxe/internal/vm"
 )

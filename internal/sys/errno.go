@@ -1,0 +1,49 @@
+package sys
+
+import (
+	"errors"
+	"fmt"
+	"runtime"
+	"syscall"
+)
+
+// ErrUnsupported is the error of a platform on which RDMA cannot be used.
+var ErrUnsupported = fmt.Errorf("%w: RDMA needs 64-bit little-endian Linux, and this is %s/%s",
+	errors.ErrUnsupported, runtime.GOOS, runtime.GOARCH)
+
+// Errno is a system call's error number.
+type Errno = syscall.Errno
+
+// The error numbers that the library tests for or returns.
+const (
+	EACCES          = syscall.EACCES
+	EADDRINUSE      = syscall.EADDRINUSE
+	EADDRNOTAVAIL   = syscall.EADDRNOTAVAIL
+	EAFNOSUPPORT    = syscall.EAFNOSUPPORT
+	EAGAIN          = syscall.EAGAIN
+	EBUSY           = syscall.EBUSY
+	ECONNABORTED    = syscall.ECONNABORTED
+	ECONNREFUSED    = syscall.ECONNREFUSED
+	ECONNRESET      = syscall.ECONNRESET
+	EFAULT          = syscall.EFAULT
+	EHOSTUNREACH    = syscall.EHOSTUNREACH
+	EINPROGRESS     = syscall.EINPROGRESS
+	EINTR           = syscall.EINTR
+	EINVAL          = syscall.EINVAL
+	EIO             = syscall.EIO
+	EMFILE          = syscall.EMFILE
+	ENETRESET       = syscall.ENETRESET
+	ENETUNREACH     = syscall.ENETUNREACH
+	ENFILE          = syscall.ENFILE
+	ENODEV          = syscall.ENODEV
+	ENOENT          = syscall.ENOENT
+	ENOMEM          = syscall.ENOMEM
+	ENOSPC          = syscall.ENOSPC
+	ENOTDIR         = syscall.ENOTDIR
+	ENXIO           = syscall.ENXIO
+	EOPNOTSUPP      = syscall.EOPNOTSUPP
+	EPERM           = syscall.EPERM
+	EPIPE           = syscall.EPIPE
+	EPROTONOSUPPORT = syscall.EPROTONOSUPPORT
+	ETIMEDOUT       = syscall.ETIMEDOUT
+)
