@@ -59,6 +59,9 @@ func Main(m *testing.M, options ...Option) {
 	mainCalled = true
 	playRole()
 	flag.Parse()
+	if testenv.UnderModel() {
+		os.Exit(m.Run())
+	}
 	if vm.Inside() {
 		connectPeer()
 		os.Exit(m.Run())

@@ -35,6 +35,9 @@ func linkOf(d softroce.Device) Link {
 // parallel tests.
 func Require(t testing.TB) Link {
 	t.Helper()
+	if testenv.UnderModel() {
+		t.Fatal("needs soft-RoCE, but runs on the ConnectX model: call device.Require, or device.OnlyRXE")
+	}
 	if vm.Inside() {
 		return linkOf(softroce.Describe(softroce.Dummy(0).Name))
 	}
@@ -49,6 +52,9 @@ func Require(t testing.TB) Link {
 // always skips the test, or fails it under PURERDMA_STRICT=1.
 func RequireGuest(t testing.TB) Link {
 	t.Helper()
+	if testenv.UnderModel() {
+		t.Skip("only on rxe: needs a throw-away guest")
+	}
 	if !vm.Inside() {
 		unavailable(t, "needs a throw-away guest")
 	}

@@ -7,6 +7,7 @@ import (
 	"os"
 	"testing"
 
+	"github.com/purerdma/purerdma/test/fixture/testenv"
 	"github.com/purerdma/purerdma/test/rxe/internal/remote"
 	"github.com/purerdma/purerdma/test/rxe/internal/vm"
 )
@@ -54,9 +55,15 @@ func playRole() {
 // child has a cgroup of its own, so its RDMA objects do not count as the test's.
 func Start(t testing.TB, role string, args ...string) *Process {
 	t.Helper()
-	cmd := roleCommand(t, Require(t), role, args)
+	return StartOn(t, Require(t), role, args...)
+}
+
+// StartOn is [Start] with another link, such as one from [NewLink].
+func StartOn(t testing.TB, link Link, role string, args ...string) *Process {
+	t.Helper()
+	cmd := roleCommand(t, link, role, args)
 	var server remote.Server
-	if vm.Inside() {
+	if vm.Inside() && !testenv.UnderModel() {
 		server.Cgroups = vm.Cgroups
 	}
 	near, far := net.Pipe()
