@@ -28,6 +28,8 @@ type Config struct {
 
 	TwoPorts         bool // each device has two ports
 	VirtualFunction  bool // devices have a virtual function's part id, and InfiniBand needs a GRH
+	ZeroGUIDs        bool // all devices have the node GUID 0, as virtual functions often do
+	RoCEv1Only       bool // GID tables have no RoCE v2 entries
 	CQEVersion0      bool // completions name a QP by its number
 	NoWriteCombining bool // there is no BlueFlame
 	StaticUARs       bool // the kernel has no UAR methods
@@ -48,6 +50,8 @@ func (c *Config) Flags(flags *flag.FlagSet) {
 	})
 	flags.BoolVar(&c.TwoPorts, "two-ports", false, "give each device two ports")
 	flags.BoolVar(&c.VirtualFunction, "vf", false, "imitate virtual functions")
+	flags.BoolVar(&c.ZeroGUIDs, "zero-guids", false, "give all devices the node GUID 0")
+	flags.BoolVar(&c.RoCEv1Only, "roce-v1", false, "offer only RoCE v1")
 	flags.BoolVar(&c.CQEVersion0, "cqe-v0", false, "offer only CQE version 0")
 	flags.BoolVar(&c.NoWriteCombining, "no-wc", false, "offer no write combining, and so no BlueFlame")
 	flags.BoolVar(&c.StaticUARs, "static-uars", false, "imitate a kernel without dynamic UARs")

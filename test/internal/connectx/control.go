@@ -81,6 +81,8 @@ func (r *request) parse() func() error {
 		return do(func() { r.answer = m.describe() })
 	case "counts":
 		return do(func() { r.answer = m.counts() })
+	case "polls":
+		return do(func() { r.answer = m.polls })
 	case "leaks":
 		return do(func() { m.reap(); r.answer = take(&m.leaks, nil) })
 	case "violations":
@@ -135,6 +137,17 @@ func (r *request) parse() func() error {
 	case "lid":
 		p, lid := r.port(), next(r, parseUint(16))
 		return after(func() error { return p.setLID(uint16(lid)) })
+	case "pkey":
+		p, index, key := r.port(), next(r, strconv.Atoi), next(r, parseUint(16))
+		return after(func() error { return p.setPKey(index, uint16(key)) })
+	case "reregister":
+		return after(r.port().reregister)
+	case "mtu":
+		p, bytes := r.port(), next(r, parseUint(16))
+		return after(func() error { return p.setMTU(bytes) })
+	case "mac":
+		p, mac := r.port(), next(r, net.ParseMAC)
+		return after(func() error { return p.setMAC(mac) })
 	case "add-address":
 		p, prefix := r.port(), next(r, netip.ParsePrefix)
 		return after(func() error { return p.addAddress(prefix) })

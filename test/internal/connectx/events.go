@@ -12,18 +12,20 @@ import (
 type asyncEvent uint32
 
 const (
-	eventCQError         asyncEvent = 0
-	eventQPFatal         asyncEvent = 1
-	eventQPRequestError  asyncEvent = 2
-	eventQPAccessError   asyncEvent = 3
-	eventEstablished     asyncEvent = 4
-	eventDeviceFatal     asyncEvent = 8
-	eventPortActive      asyncEvent = 9
-	eventPortError       asyncEvent = 10
-	eventLIDChange       asyncEvent = 11
-	eventSRQLimitReached asyncEvent = 15
-	eventLastWQEReached  asyncEvent = 16
-	eventGIDChange       asyncEvent = 18
+	eventCQError          asyncEvent = 0
+	eventQPFatal          asyncEvent = 1
+	eventQPRequestError   asyncEvent = 2
+	eventQPAccessError    asyncEvent = 3
+	eventEstablished      asyncEvent = 4
+	eventDeviceFatal      asyncEvent = 8
+	eventPortActive       asyncEvent = 9
+	eventPortError        asyncEvent = 10
+	eventLIDChange        asyncEvent = 11
+	eventPKeyChange       asyncEvent = 12
+	eventSRQLimitReached  asyncEvent = 15
+	eventLastWQEReached   asyncEvent = 16
+	eventClientReregister asyncEvent = 17
+	eventGIDChange        asyncEvent = 18
 )
 
 const completionEventSize, asyncEventSize = 8, 16

@@ -49,7 +49,7 @@ func (q *qp) drop(reason dropReason) {
 	}
 }
 
-func (p *port) active() bool { return p.up && p.dev.state == working }
+func (p *port) active() bool { return p.state() == portActive && p.dev.state == working }
 
 // leave checks that a packet can leave the port, and returns its source GID if it has a GRH.
 func (p *port) leave(to *path) (source gidEntry, reason dropReason) {

@@ -3,6 +3,7 @@ package connectx
 import (
 	"errors"
 	"fmt"
+	"net"
 	"os"
 	"path/filepath"
 	"strconv"
@@ -12,10 +13,11 @@ import (
 )
 
 const (
-	socketPath = "/dev/connectx.sock"
-	nodeDir    = "/dev/infiniband"
-	sysDevices = "/sys/class/infiniband"
-	sysNodes   = "/sys/class/infiniband_verbs"
+	socketPath    = "/dev/connectx.sock"
+	nodeDir       = "/dev/infiniband"
+	sysDevices    = "/sys/class/infiniband"
+	sysInterfaces = "/sys/class/net"
+	sysNodes      = "/sys/class/infiniband_verbs"
 )
 
 // nodeSources are bound as the devices' nodes. Libraries insist on a character
@@ -92,7 +94,7 @@ func (d *device) publish() error {
 	}
 	d.rdev = uint64(st.Rdev)
 	modalias := fmt.Sprintf("pci:v000015B3d%08Xsv000015B3sd00000007bc02sc00i00", d.partID())
-	guid := colonHex(be.AppendUint64(nil, d.guid))
+	guid := colonHex(be.AppendUint64(nil, d.nodeGUID()))
 	err = errors.Join(
 		writeFiles(filepath.Join(sysNodes, filepath.Base(d.node)), map[string]string{
 			"ibdev": d.name, "abi_version": "1", "device/modalias": modalias,
@@ -105,9 +107,23 @@ func (d *device) publish() error {
 		}))
 	for _, p := range d.ports {
 		err = errors.Join(err, p.publish())
-		for i := range p.gids {
-			err = errors.Join(err, p.publishGID(i))
+		err = errors.Join(err, p.publishGIDs())
+	}
+	return err
+}
+
+// publishGIDs links the empty slots to one file, so that the model starts sooner.
+func (p *port) publishGIDs() (err error) {
+	empty := ""
+	for i, entry := range p.gids {
+		path := filepath.Join(p.sysfs(), "gids", strconv.Itoa(i))
+		if entry.gid == (gid{}) && empty != "" {
+			err = errors.Join(err, os.Link(empty, path))
+			continue
+		} else if entry.gid == (gid{}) {
+			empty = path
 		}
+		err = errors.Join(err, p.publishGID(i))
 	}
 	return err
 }
@@ -123,11 +139,11 @@ func (p *port) sysfs() string {
 
 func (p *port) publish() error {
 	files := map[string]string{
-		"state": "4: ACTIVE", "phys_state": "5: LinkUp", "link_layer": "InfiniBand",
-		"lid": fmt.Sprintf("%#x", p.lid), "rate": "100 Gb/sec (4X EDR)",
+		"state":      map[portState]string{portDown: "1: DOWN", portInit: "2: INIT", portActive: "4: ACTIVE"}[p.state()],
+		"phys_state": "5: LinkUp", "link_layer": "InfiniBand", "lid": fmt.Sprintf("%#x", p.lid), "rate": "100 Gb/sec (4X EDR)",
 	}
 	if !p.up {
-		files["state"], files["phys_state"] = "1: DOWN", "3: Disabled"
+		files["phys_state"] = "3: Disabled"
 	}
 	if p.roce() {
 		files["link_layer"] = "Ethernet"
@@ -135,7 +151,24 @@ func (p *port) publish() error {
 	for i, key := range p.pkeys {
 		files["pkeys/"+strconv.Itoa(i)] = fmt.Sprintf("0x%04x", key)
 	}
-	return writeFiles(p.sysfs(), files)
+	return errors.Join(writeFiles(p.sysfs(), files), p.publishInterface())
+}
+
+// publishInterface describes an InfiniBand port's interface as IPoIB does. Only
+// that driver can make such an interface, so netlink reports an Ethernet one.
+func (p *port) publishInterface() error {
+	attrs := p.link.Attrs()
+	files := map[string]string{
+		"address": net.HardwareAddr(p.mac[:]).String(), "type": strconv.Itoa(unix.ARPHRD_ETHER),
+		"ifindex": strconv.Itoa(attrs.Index), "mtu": strconv.Itoa(p.interfaceMTU()), "dev_port": strconv.Itoa(int(p.number) - 1),
+	}
+	if !p.roce() {
+		flagsAndQPN := []byte{0, 0, 0, 0x40 + p.number}
+		files["address"] = net.HardwareAddr(append(flagsAndQPN, p.gids[0].gid[:]...)).String()
+		files["type"], files["pkey"] = strconv.Itoa(unix.ARPHRD_INFINIBAND), "0xffff"
+	}
+	return errors.Join(writeFiles(filepath.Join(sysInterfaces, attrs.Name), files),
+		writeFiles(filepath.Join(sysDevices, p.dev.name, "device/net", attrs.Name), files))
 }
 
 func (p *port) publishGID(index int) error {

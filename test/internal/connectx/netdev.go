@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
-	"strconv"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
@@ -15,9 +14,9 @@ const noAutomaticAddress = 1 // IN6_ADDR_GEN_MODE_NONE
 
 // addInterface makes an interface that is up and has no address. Kernels are
 // built without either of the two types, but hardly without both.
-func addInterface(name string, mac net.HardwareAddr) (netlink.Link, error) {
+func addInterface(name string, mac net.HardwareAddr, mtu int) (netlink.Link, error) {
 	attrs := netlink.NewLinkAttrs()
-	attrs.Name, attrs.HardwareAddr = name, mac
+	attrs.Name, attrs.HardwareAddr, attrs.MTU = name, mac, mtu
 	err := netlink.LinkAdd(&netlink.Dummy{LinkAttrs: attrs})
 	if errors.Is(err, unix.EOPNOTSUPP) {
 		veth := netlink.NewVeth(attrs)
@@ -30,13 +29,7 @@ func addInterface(name string, mac net.HardwareAddr) (netlink.Link, error) {
 	if err != nil {
 		return nil, fmt.Errorf("add a dummy or veth interface: %w", err)
 	}
-	link, err := raise(name)
-	if err != nil {
-		return nil, err
-	}
-	return link, writeFiles("/sys/class/net/"+name, map[string]string{
-		"address": mac.String(), "ifindex": strconv.Itoa(link.Attrs().Index), "mtu": strconv.Itoa(link.Attrs().MTU),
-	})
+	return raise(name)
 }
 
 func raise(name string) (netlink.Link, error) {

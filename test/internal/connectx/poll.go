@@ -10,10 +10,12 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// The poller sleeps for a fraction of the time since the device last had work.
+// A store to a doorbell wakes nobody, so the poller looks for it. It sleeps for
+// a fraction of the time since the device last had work, and for good while no
+// queue can be rung.
 const (
 	shortestSleep = 20 * time.Microsecond
-	longestSleep  = 4 * time.Millisecond
+	longestSleep  = 20 * time.Millisecond
 	sleepFraction = 16
 )
 
@@ -23,6 +25,7 @@ type poller struct {
 	wake       chan struct{}
 	lastBusy   time.Time
 	pass, scan uint64 // counters that tell cached answers from fresh ones
+	polls      uint64 // how often the poller has woken
 	ready      []*qp  // have work that can be done now
 	retries    retryHeap
 	failed     map[*qp]bool // in the error state, where a receive is flushed without a doorbell
@@ -65,7 +68,8 @@ func (m *model) poll() {
 	for {
 		m.mu.Lock()
 		sleep := time.Hour
-		if m.mode == Running && len(m.contexts) > 0 {
+		m.polls++
+		if m.mode == Running && (slices.ContainsFunc(m.devices, (*device).hasQueues) || len(m.backlogged) > 0) {
 			m.pass++
 			if m.step() {
 				m.lastBusy = time.Now()
@@ -90,6 +94,9 @@ func (m *model) poll() {
 		}
 	}
 }
+
+// hasQueues relies on each QP's having a CQ.
+func (d *device) hasQueues() bool { return len(d.cqs) > 0 }
 
 // step is one pass of the running device. It reports whether there was new work.
 func (m *model) step() (busy bool) {

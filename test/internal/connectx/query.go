@@ -30,7 +30,7 @@ func queryDevice(c *call, _ *responseOnly, resp *deviceAttr) error {
 		maxWRs = maxQueueEntries * blockSize / 256
 	)
 	d := c.dev
-	guid := bits.ReverseBytes64(d.guid)
+	guid := bits.ReverseBytes64(d.nodeGUID())
 	*resp = deviceAttr{
 		Firmware: firmwareVersion, NodeGUID: guid, ImageGUID: guid, MaxMRSize: math.MaxUint64, PageSizes: ^uint64(4095),
 		Vendor: 0x02c9, Part: d.partID(), QPs: maxQPs, QPWRs: maxWRs, Flags: flags, SGEs: 30, ReadSGEs: 30,
@@ -88,7 +88,7 @@ func queryPort(c *call, req *queryPortRequest, resp *portAttr) error {
 	}
 	*resp = portAttr{
 		Capabilities: capCM, MaxMessage: maxMessage, GIDs: uint32(len(p.gids)), PKeys: uint16(len(p.pkeys)), LID: p.lid,
-		State: 4, PhysicalState: 5, MaxMTU: mtu4096, ActiveMTU: p.mtu, Width: width4X, Speed: speedEDR,
+		State: uint8(p.state()), PhysicalState: 5, MaxMTU: mtu4096, ActiveMTU: p.mtu, Width: width4X, Speed: speedEDR,
 	}
 	if p.roce() {
 		resp.LinkLayer = 2
@@ -100,7 +100,7 @@ func queryPort(c *call, req *queryPortRequest, resp *portAttr) error {
 		resp.Flags = 1
 	}
 	if !p.up {
-		resp.State, resp.PhysicalState = 1, 3
+		resp.PhysicalState = 3
 	}
 	return nil
 }

@@ -21,8 +21,8 @@ type PortInfo struct {
 	Addr, Addr6, LinkLocal netip.Addr // the interface's first addresses; LinkLocal has no zone
 	LID                    uint16     // InfiniBand only
 	PKeys                  []uint16
-	MTU                    int // the active MTU in bytes
-	Up                     bool
+	MTU                    int  // the active MTU in bytes
+	Up                     bool // the port is active
 }
 
 // A Kind is a type of object: "pd", "mr", "mw", "cq", "qp", "srq", "ah",

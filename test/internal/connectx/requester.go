@@ -169,7 +169,7 @@ func (q *qp) sendReliably(w *sendWQE, local []span) syndrome {
 		delay := rnrDelays[peer.attr.RNRTimer] * 10 * time.Microsecond
 		q.retriesForEver = q.attr.RNRRetries == retryForEver
 		if q.retriesForEver { // a long wait must not keep the model busy
-			delay = max(delay, min(time.Since(w.firstTry)/sleepFraction, 5*longestSleep))
+			delay = max(delay, min(time.Since(w.firstTry)/sleepFraction, longestSleep))
 		}
 		w.timeouts = 0
 		w.rnrNaks++

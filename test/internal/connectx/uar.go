@@ -126,12 +126,10 @@ func allocUAR(c *call, req *uarRequest, resp *uarResponse) error {
 	offset := (x.entries>>8&0xff<<16 | (mmapFirstEntry+x.entries>>16)<<8 | x.entries&0xff) * pageSize
 	x.entries++
 	x.offsets[offset] = u
+	// The page lasts as long as its mapping, and libmlx5 frees it before queues that a program leaves to the close.
 	o := &object{free: func() {
 		delete(x.offsets, offset)
 		delete(x.uars, u.page)
-		if len(u.qps)+len(u.cqs) > 0 {
-			x.violation("UAR %#x was destroyed before its queues", u.page)
-		}
 	}}
 	*resp = uarResponse{c.add(o, kindUAR, u), u.page, offset}
 	return nil
