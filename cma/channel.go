@@ -16,7 +16,7 @@ import (
 
 	"github.com/purerdma/purerdma/cr"
 	"github.com/purerdma/purerdma/internal/abi"
-	"github.com/purerdma/purerdma/internal/devnode"
+	"github.com/purerdma/purerdma/internal/sys"
 )
 
 // channel is an adapter's event channel, with the goroutine that reads it.
@@ -63,9 +63,9 @@ func openNode() (int, error) {
 	text, _ := os.ReadFile("/sys/class/misc/" + name + "/dev") // without it, the name alone must do
 	if _, err := fmt.Sscanf(string(text), "%d:%d", &major, &minor); err == nil {
 		number := unix.Mkdev(major, minor)
-		return devnode.Open(devnode.Find(name, number), number)
+		return sys.OpenNode(sys.FindNode(name, number), number)
 	}
-	fd, err := devnode.Open(filepath.Join(devnode.Dir, name), 0)
+	fd, err := sys.OpenNode(filepath.Join(sys.NodeDir, name), 0)
 	if errors.Is(err, fs.ErrNotExist) || errors.Is(err, unix.ENODEV) {
 		err = fmt.Errorf("%w; the host needs `modprobe rdma_ucm`", err)
 	}

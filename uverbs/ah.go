@@ -4,10 +4,9 @@ import (
 	"errors"
 	"fmt"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/purerdma/purerdma/internal/abi"
-	"github.com/purerdma/purerdma/internal/provider"
+	"github.com/purerdma/purerdma/internal/sys"
+	"github.com/purerdma/purerdma/internal/verbs"
 )
 
 const defaultHopLimit = 64
@@ -59,8 +58,8 @@ func decodePath(d abi.QPDest) Path {
 // explainPath names both ends of a path that the kernel could not resolve.
 // It takes Device.gate, so the caller must hold no lock.
 func (d *Device) explainPath(p *Path, err error) error {
-	var errno unix.Errno
-	if !errors.As(err, &errno) || errno == unix.EAGAIN || errno == unix.EACCES {
+	var errno sys.Errno
+	if !errors.As(err, &errno) || errno == sys.EAGAIN || errno == sys.EACCES {
 		return err
 	}
 	port := max(p.Port, 1)
@@ -78,17 +77,19 @@ func (d *Device) explainPath(p *Path, err error) error {
 	switch {
 	case local.GID.Addr().Is4() != p.GID.Addr().Is4():
 		cause = ": one is IPv4 and the other IPv6"
-	case errno == unix.ETIMEDOUT:
+	case errno == sys.ETIMEDOUT:
 		cause = ": the neighbour does not answer"
 	}
 	return fmt.Errorf("%w (from GID %v, index %d, to GID %v%s)", err, local.GID, p.GIDIndex, p.GID, cause)
 }
 
+type ahRef = verbs.AHRef
+
 // AH is an address handle: a resolved [Path] for datagrams.
 type AH struct {
-	obj    object
-	pd     *PD
-	driver provider.AH
+	ahRef // first, as provider.Sends needs
+	obj   object
+	pd    *PD
 }
 
 // NewAH resolves a path. It takes about a second to fail when the neighbour
@@ -101,15 +102,13 @@ func (pd *PD) NewAH(path Path) (*AH, error) {
 	}
 	ah := &AH{pd: pd}
 	err = pd.create(&ah.obj, ah, abi.ObjectAH, func() (err error) {
-		ah.driver, err = d.provider.CreateAH(pd.obj.handle, abi.AHAttr{
+		*verbs.AHOf(ah), err = d.provider.NewAH(pd.obj.handle, abi.AHAttr{
 			DGID: to.DGID, FlowLabel: to.FlowLabel, SGIDIndex: to.SGIDIndex, HopLimit: to.HopLimit,
 			TrafficClass: to.TrafficClass, DLID: to.DLID, SL: to.SL, IsGlobal: to.IsGlobal, Port: to.Port,
 		})
+		ah.obj.handle = verbs.AHOf(ah).Handle
 		return err
 	})
-	if errors.Is(err, unix.EINVAL) { // which is all that rxe says when it has run out
-		err = fmt.Errorf("%w, for a bad path or because all %d AHs of the device are in use", err, d.attr.MaxAH)
-	}
 	if err != nil {
 		return nil, d.explainPath(&path, err)
 	}
@@ -120,5 +119,11 @@ func (pd *PD) NewAH(path Path) (*AH, error) {
 // and take its QP to the error state.
 func (ah *AH) Close() error { return ah.obj.Close() }
 
-func (ah *AH) destroy() error { return ah.driver.Destroy() }
-func (*AH) release()          {}
+func (ah *AH) destroy() error {
+	if !verbs.AHOf(ah).InKernel {
+		return nil
+	}
+	return ah.obj.destroyHandle()
+}
+
+func (*AH) release() {}

@@ -1,11 +1,5 @@
 package uverbs
 
-import (
-	"encoding/binary"
-
-	"github.com/purerdma/purerdma/internal/abi"
-)
-
 // Status is the outcome of a work request. Like syscall.Errno it is an error,
 // so errors.Is and errors.As find it in the errors of the packages above.
 type Status uint32
@@ -103,16 +97,9 @@ type Completion struct {
 	SourceQPN    uint32
 	SourceLID    uint16
 	ServiceLevel uint8
-}
 
-func (c *Completion) decode(wc *abi.WC) {
-	c.ID, c.Status, c.QPN, c.Op = wc.ID, Status(wc.Status), wc.QPN, CompletionOp(wc.Opcode)
-	c.Flags, c.Length = CompletionFlags(wc.Flags), int(wc.ByteLen)
-	c.SourceQPN, c.SourceLID, c.ServiceLevel = wc.SrcQPN, wc.SLID, wc.SL
-	c.Imm, c.InvalidatedKey = 0, 0
-	if c.Flags&HasImm != 0 {
-		c.Imm = binary.BigEndian.Uint32(wc.Ex[:])
-	} else if c.Flags&HasInvalidatedKey != 0 {
-		c.InvalidatedKey = binary.NativeEndian.Uint32(wc.Ex[:])
-	}
+	// The rest of provider.Completion.
+	_ uint8
+	_ uint32
+	_ uint16
 }

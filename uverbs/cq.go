@@ -1,33 +1,24 @@
 package uverbs
 
 import (
-	"net"
-	"sync"
-	"sync/atomic"
-
 	"github.com/purerdma/purerdma/internal/abi"
 	"github.com/purerdma/purerdma/internal/provider"
+	"github.com/purerdma/purerdma/internal/verbs"
 )
+
+type laneRef = verbs.LaneRef
 
 // CQ is a completion queue. It must have room for every completion that can be
 // outstanding, flushed requests included; one too many is lost, and raises
 // [EventCQError].
 type CQ struct {
-	obj object
-
-	// changes moves whenever a waiter should look again though the ring may be
-	// empty: somebody polled, an event came, or Wake was called.
-	changes atomic.Uint64
-	spin    spinHistory
-
-	mu       sync.Mutex
-	ring     provider.CQ // nil once closed
-	size     int
-	armed    armState
-	sleepers []chan struct{}
-	spare    []chan struct{}
-	batch    [8]abi.WC
+	laneRef
+	obj  object
+	ring provider.CQ // for the making of QPs
+	size int         // guarded by the lane
 }
+
+func (cq *CQ) lane() *verbs.Lane { return verbs.LaneOf(&cq.laneRef) }
 
 // NewCQ makes a completion queue with room for at least size completions.
 func (d *Device) NewCQ(size int) (*CQ, error) {
@@ -36,8 +27,9 @@ func (d *Device) NewCQ(size int) (*CQ, error) {
 		if err := checkRange("size", size, 1, d.attr.MaxCQSize); err != nil {
 			return err
 		}
-		ring, info, err := d.provider.CreateCQ(abi.CQInit{UserHandle: cq.obj.id, Size: uint32(size), Channel: d.completions.fd})
+		ring, info, err := d.provider.NewCQ(abi.CQInit{UserHandle: cq.obj.id, Size: uint32(size), Channel: d.completions.fd})
 		cq.ring, cq.obj.handle, cq.size = ring, info.Handle, int(info.Size)
+		cq.lane().Init(d.shared(), cq.obj.id, ring)
 		return err
 	})
 	if err != nil {
@@ -48,48 +40,37 @@ func (d *Device) NewCQ(size int) (*CQ, error) {
 
 // Size returns how many completions the queue can hold.
 func (cq *CQ) Size() int {
-	cq.mu.Lock()
-	defer cq.mu.Unlock()
+	cq.lane().Lock()
+	defer cq.lane().Unlock()
 	return cq.size
 }
 
 // Poll moves the oldest completions into dst and returns their number. It
-// neither blocks nor allocates.
+// neither blocks nor allocates. After [EventDeviceFatal] an empty queue gives an
+// error that wraps EIO.
 func (cq *CQ) Poll(dst []Completion) (int, error) {
-	cq.mu.Lock()
-	if cq.ring == nil {
-		cq.mu.Unlock()
-		return 0, cq.obj.failure("poll CQ", net.ErrClosed)
+	lane := cq.lane()
+	lane.Lock()
+	n, err := lane.Poll(provider.Completions(dst))
+	lane.Unlock()
+	if err != nil {
+		return 0, cq.obj.failure("poll CQ", err)
 	}
-	n := 0
-	for n < len(dst) {
-		batch := cq.batch[:min(len(cq.batch), len(dst)-n)]
-		got := cq.ring.Poll(batch)
-		for i := range got {
-			dst[n+i].decode(&batch[i])
-		}
-		if n += got; got < len(batch) {
-			break
-		}
-	}
-	if n > 0 {
-		cq.changes.Add(1)
-	}
-	cq.mu.Unlock()
 	return n, nil
 }
 
 // Resize gives the queue room for at least size completions, and keeps those
 // that it holds. It fails if they would not fit. If the new ring cannot be
 // mapped, the queue looks empty and cannot be slept on until a Resize succeeds.
+// Posts to its QPs wait meanwhile.
 func (cq *CQ) Resize(size int) error {
 	return cq.obj.command("resize CQ", func() error {
 		if err := checkRange("size", size, 1, cq.obj.dev.attr.MaxCQSize); err != nil {
 			return err
 		}
-		cq.mu.Lock()
-		defer cq.mu.Unlock()
-		got, err := cq.ring.Resize(uint32(size))
+		cq.lane().Lock()
+		defer cq.lane().Unlock()
+		got, err := cq.lane().Resize(uint32(size))
 		if err == nil {
 			cq.size = int(got)
 		}
@@ -97,40 +78,24 @@ func (cq *CQ) Resize(size int) error {
 	})
 }
 
-// forget drops the completions of a QP that is going or was reset.
-func (cq *CQ) forget(qpn uint32) {
-	cq.mu.Lock()
-	defer cq.mu.Unlock()
-	if cq.ring != nil {
-		cq.ring.Forget(qpn)
-	}
-}
-
 // Close frees the queue and wakes its waiters. It fails with EBUSY while a QP
 // uses it.
 func (cq *CQ) Close() error { return cq.obj.Close() }
 
-// destroy holds the lock so that no Arm can name the handle once it is free.
+// destroy holds the lock so that no Arm can name the handle once it is free. No
+// work queue is left on the lane to wait for it.
 func (cq *CQ) destroy() error {
-	cq.mu.Lock()
-	defer cq.mu.Unlock()
+	cq.lane().Lock()
+	defer cq.lane().Unlock()
 	err := cq.obj.destroyHandle()
 	if err == nil {
-		cq.releaseLocked()
+		cq.lane().Release()
 	}
 	return err
 }
 
 func (cq *CQ) release() {
-	cq.mu.Lock()
-	defer cq.mu.Unlock()
-	cq.releaseLocked()
-}
-
-func (cq *CQ) releaseLocked() {
-	if cq.ring != nil {
-		cq.ring.Release()
-		cq.ring = nil
-		cq.wakeLocked()
-	}
+	cq.lane().Lock()
+	defer cq.lane().Unlock()
+	cq.lane().Release()
 }

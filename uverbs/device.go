@@ -6,10 +6,10 @@ import (
 	"net"
 	"sync"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/purerdma/purerdma/internal/abi"
 	"github.com/purerdma/purerdma/internal/provider"
+	"github.com/purerdma/purerdma/internal/sys"
+	"github.com/purerdma/purerdma/internal/verbs"
 )
 
 // CommandRoute is the way that commands take to the kernel.
@@ -37,9 +37,12 @@ type Config struct {
 	CommandRoute CommandRoute
 }
 
+type deviceRef = verbs.DeviceRef
+
 // Device is an open RDMA device. It owns every object made from it, and holds
 // descriptors and parked goroutines until it is closed.
 type Device struct {
+	deviceRef
 	name     string
 	driver   abi.DriverID
 	route    CommandRoute
@@ -58,8 +61,11 @@ type Device struct {
 	closeOnce sync.Once
 
 	registry registry
-	lastPath knownPath
+	// numbers maps a QP's number to it, until its rings are freed.
+	numbers sync.Map
 }
+
+func (d *Device) shared() *verbs.Device { return verbs.DeviceOf(&d.deviceRef) }
 
 // Open opens the named device. An empty name means the only usable one; if
 // there are several, the error lists them.
@@ -108,34 +114,36 @@ func (d *Device) start(fd int) error {
 	if err != nil {
 		return err
 	}
-	if d.async, err = readEvents(asyncFD, d.dispatchAsync); err != nil {
-		return err
-	}
-	attr, err := d.conn.QueryDevice()
+	d.async, err = readEvents(asyncFD, d.dispatchAsync, d.fail)
 	if err != nil {
 		return err
 	}
-	d.attr = deviceAttr(attr)
 	channelFD, err := d.conn.CreateCompChannel()
 	if err != nil {
 		return err
 	}
-	d.completions, err = readEvents(channelFD, d.dispatchCompletion)
+	d.completions, err = readEvents(channelFD, d.dispatchCompletion, d.fail)
 	return err
 }
 
 func (d *Device) makeContext() (asyncFD int, err error) {
-	open := provider.Drivers[d.driver]
-	if open == nil {
-		if asyncFD, err = d.conn.GetContext(abi.DriverData{}); err != nil {
-			err = fmt.Errorf("%w, and %w", err, noProvider(d.driver))
+	open, unsupported := verbs.ProviderFor(d.driver)
+	if unsupported == nil {
+		d.provider, asyncFD, err = open(d.conn, host{d})
+		if err == nil {
+			d.attr, d.shared().Caps = deviceAttr(d.provider.Attr()), d.provider.Caps()
 		}
 		return asyncFD, err
 	}
-	ctx, asyncFD, err := open(d.conn)
-	if err == nil {
-		d.provider = ctx
+	asyncFD, err = d.conn.GetContext(abi.DriverData{})
+	if err != nil {
+		return 0, fmt.Errorf("%w, and %w", err, unsupported)
 	}
+	attr, err := d.conn.QueryDevice()
+	if err != nil {
+		_ = sys.Close(asyncFD)
+	}
+	d.attr = deviceAttr(attr)
 	return asyncFD, err
 }
 
@@ -146,7 +154,7 @@ func (d *Device) release(fd int) error {
 	if d.provider != nil {
 		d.provider.Release()
 	}
-	return unix.Close(fd)
+	return sys.Close(fd)
 }
 
 // Name returns the kernel's name for the device.
@@ -181,7 +189,6 @@ func (d *Device) Close() (err error) {
 		d.closed = true
 		d.gate.Unlock()
 		d.events.close()
-		d.conn.BeforeClose()
 
 		// What the kernel will not destroy now goes with the context, which
 		// lasts until its node is closed and its last ring unmapped. Memory
@@ -189,13 +196,15 @@ func (d *Device) Close() (err error) {
 		var errs []error
 		var stuck []*object
 		for _, o := range d.registry.inClosingOrder() {
+			verbs.LeftAtClose[o.kind].Add(1)
 			if err := o.Close(); err != nil {
 				errs, stuck = append(errs, err), append(stuck, o)
 			}
 		}
 		var regions []*object
 		for _, o := range stuck {
-			if o.abandon(); o.kind == abi.ObjectMR {
+			o.abandon()
+			if o.kind == abi.ObjectMR {
 				regions = append(regions, o)
 			}
 		}

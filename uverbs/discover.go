@@ -8,21 +8,18 @@ import (
 	"slices"
 	"strings"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/purerdma/purerdma/internal/abi"
-	"github.com/purerdma/purerdma/internal/devnode"
-	"github.com/purerdma/purerdma/internal/provider"
-	_ "github.com/purerdma/purerdma/internal/provider/rxe" // registers itself
+	"github.com/purerdma/purerdma/internal/sys"
+	"github.com/purerdma/purerdma/internal/verbs"
 )
 
 // DeviceInfo describes a device that the kernel has.
 type DeviceInfo struct {
 	_ [0]func()
-	// Name is the kernel's name, such as "rxe0". Where neither netlink nor
+	// Name is the kernel's name, such as "mlx5_0". Where neither netlink nor
 	// sysfs can be read it is the node's, such as "uverbs0".
 	Name string
-	// Driver is the kernel driver, such as "rxe" or "mlx5".
+	// Driver is the kernel driver, such as "mlx5".
 	Driver string
 	// Node is the path of the device node, or where it ought to be.
 	Node string
@@ -41,7 +38,8 @@ type candidate struct {
 
 // Devices lists the RDMA devices by name, usable or not. It asks RDMA netlink,
 // else sysfs, else the nodes themselves. Where there is no device at all the
-// error wraps [ErrNoDevice] or [ErrNotLoaded].
+// error wraps [ErrNoDevice] or [ErrNotLoaded], and on a platform other than
+// 64-bit little-endian Linux [errors.ErrUnsupported].
 func Devices() ([]DeviceInfo, error) {
 	found, err := discover()
 	if err != nil {
@@ -55,8 +53,11 @@ func Devices() ([]DeviceInfo, error) {
 }
 
 func discover() ([]candidate, error) {
+	if err := sys.CheckPlatform(); err != nil {
+		return nil, fmt.Errorf("uverbs: %w", err)
+	}
 	found, netlinkErr := fromNetlink()
-	if errors.Is(netlinkErr, unix.EMFILE) || errors.Is(netlinkErr, unix.ENFILE) {
+	if errors.Is(netlinkErr, sys.EMFILE) || errors.Is(netlinkErr, sys.ENFILE) {
 		return nil, failure("RDMA netlink", "list devices", netlinkErr)
 	}
 	var sysfsErr error
@@ -73,25 +74,23 @@ func discover() ([]candidate, error) {
 	case sysfsErr == nil && len(fromNodes()) > 0:
 		return nil, fmt.Errorf("uverbs: %w in this network namespace, though %s has nodes: either they are stale, "+
 			"or the host keeps its devices to other namespaces; there run `rdma system set netns shared`, or "+
-			"`rdma dev set <device> netns <namespace>`", ErrNoDevice, devnode.Dir)
+			"`rdma dev set <device> netns <namespace>`", ErrNoDevice, sys.NodeDir)
 	case sysfsErr == nil && !sysfsLacksVerbs():
-		return nil, fmt.Errorf("uverbs: %w: the kernel has none; for soft-RoCE run "+
-			"`rdma link add rxe0 type rxe netdev <interface>` on the host", ErrNoDevice)
-	case sysfsErr == nil, errors.Is(netlinkErr, unix.EPROTONOSUPPORT):
-		return nil, fmt.Errorf("uverbs: %w; run `modprobe ib_uverbs` on the host, and for soft-RoCE "+
-			"`modprobe rdma_rxe`", ErrNotLoaded)
+		return nil, fmt.Errorf("uverbs: %w: the kernel has none; %s", ErrNoDevice, verbs.AddSoftDevice)
+	case sysfsErr == nil, errors.Is(netlinkErr, sys.EPROTONOSUPPORT):
+		return nil, fmt.Errorf("uverbs: %w; run `modprobe ib_uverbs` on the host, and %s", ErrNotLoaded, verbs.LoadSoftDriver)
 	}
 	return nil, fmt.Errorf("uverbs: %w can be seen: RDMA netlink failed (%w), so did sysfs (%v), and %s "+
 		"holds no uverbs node; pass the node in, as with `docker run --device %[4]s`",
-		ErrNoDevice, netlinkErr, sysfsErr, devnode.Dir)
+		ErrNoDevice, netlinkErr, sysfsErr, sys.NodeDir)
 }
 
 // fromNodes is the last resort, for a sandbox with nothing but the nodes.
 func fromNodes() (found []candidate) {
-	for name, number := range devnode.List() {
+	for name, number := range sys.ListNodes() {
 		// The first 32 devices have fixed numbers, which give a renamed node away.
 		const major, firstMinor, fixed = 231, 192, 32
-		if strings.HasPrefix(name, "uverbs") || unix.Major(number) == major && unix.Minor(number)-firstMinor < fixed {
+		if strings.HasPrefix(name, "uverbs") || number-sys.NodeNumber(major, firstMinor) < fixed {
 			found = append(found, candidate{name: name, node: name, number: number})
 		}
 	}
@@ -103,8 +102,8 @@ func (c *candidate) open() (fd int, path string, err error) {
 	if c.node == "" {
 		return -1, "", fmt.Errorf("%w for user programs; run `modprobe ib_uverbs` on the host", ErrNotLoaded)
 	}
-	path = devnode.Find(c.node, c.number)
-	fd, err = devnode.Open(path, c.number)
+	path = sys.FindNode(c.node, c.number)
+	fd, err = sys.OpenNode(path, c.number)
 	if errors.Is(err, fs.ErrNotExist) {
 		err = fmt.Errorf("%w: %w", ErrNoNode, err)
 	}
@@ -117,24 +116,16 @@ func (c *candidate) open() (fd int, path string, err error) {
 func (c *candidate) describe() DeviceInfo {
 	fd, path, err := c.open()
 	if err == nil {
-		_ = unix.Close(fd)
+		_ = sys.Close(fd)
 	}
-	if provider.Drivers[c.driver] == nil && (err == nil || c.driver != abi.DriverUnknown) {
-		err = noProvider(c.driver) // mending the node would not help
+	_, unsupported := verbs.ProviderFor(c.driver)
+	if unsupported != nil && (err == nil || c.driver != abi.DriverUnknown) {
+		err = unsupported // mending the node would not help
 	}
 	if err != nil {
 		err = failure(c.name, "open", err)
 	}
 	return DeviceInfo{Name: c.name, Driver: c.driver.String(), Node: path, Err: err}
-}
-
-func noProvider(driver abi.DriverID) error {
-	if driver == abi.DriverUnknown {
-		return fmt.Errorf("%w: the device's driver cannot be learnt; allow RDMA netlink or the RDMA "+
-			"ioctl, or mount /sys", errors.ErrUnsupported)
-	}
-	return fmt.Errorf("%w: purerdma has no provider for the driver %v, so it cannot move data "+
-		"through this device; it has one for rxe (soft-RoCE)", errors.ErrUnsupported, driver)
 }
 
 // choose finds the named device, or the only usable one.

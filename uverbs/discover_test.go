@@ -9,6 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/purerdma/purerdma/internal/abi"
+	"github.com/purerdma/purerdma/internal/sys"
 	"github.com/purerdma/purerdma/test/rxe"
 )
 
@@ -61,9 +62,9 @@ func TestADeviceThatGoesDuringADumpHidesNoOther(t *testing.T) {
 		}
 		return true
 	}))
-	torn, err := parseReplies(pages)
+	torn, err := sys.ParseNetlink(pages)
 	ok(err)
-	if len(torn) != 2 || torn[1].text(abi.NetlinkDeviceName) != going.Name {
+	if len(torn) != 2 || torn[1].Text(abi.NetlinkDeviceName) != going.Name {
 		t.Fatalf("the dump has %d devices, want two that end with the deleted one", len(torn))
 	}
 	found, err := settleDump(torn)

@@ -5,7 +5,8 @@ import (
 	"fmt"
 	"os"
 
-	"golang.org/x/sys/unix"
+	"github.com/purerdma/purerdma/internal/provider"
+	"github.com/purerdma/purerdma/internal/sys"
 )
 
 // Errors for a machine without a usable device. Each is wrapped with its
@@ -22,7 +23,7 @@ var (
 
 var (
 	// ErrQueueFull means that a post found too little room, and posted nothing.
-	ErrQueueFull = errors.New("work queue is full")
+	ErrQueueFull = provider.ErrFull
 	// ErrNoGID means that a GID table has no entry, or no suitable one.
 	ErrNoGID = errors.New("no usable GID")
 	// ErrPortDown means that a port has lost its link.
@@ -34,9 +35,9 @@ var (
 func failure(device, action string, err error) error {
 	var remedy string
 	switch {
-	case errors.Is(err, unix.EAGAIN):
+	case errors.Is(err, sys.EAGAIN):
 		remedy = " (the rdma cgroup's limit is reached; raise rdma.max)"
-	case errors.Is(err, unix.EMFILE):
+	case errors.Is(err, sys.EMFILE):
 		remedy = " (raise the limit with ulimit -n)"
 	}
 	return fmt.Errorf("uverbs: %s on %s: %w%s", action, device, err, remedy)
@@ -50,8 +51,8 @@ func invalid(format string, args ...any) error {
 // invalidError is both EINVAL, which the kernel would have said, and os.ErrInvalid.
 type invalidError struct{}
 
-func (invalidError) Error() string   { return unix.EINVAL.Error() }
-func (invalidError) Unwrap() []error { return []error{unix.EINVAL, os.ErrInvalid} }
+func (invalidError) Error() string   { return sys.EINVAL.Error() }
+func (invalidError) Unwrap() []error { return []error{sys.EINVAL, os.ErrInvalid} }
 
 // checkRange refuses a number outside [low, high].
 func checkRange(what string, n, low, high int) error {

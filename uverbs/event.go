@@ -4,9 +4,11 @@ import (
 	"context"
 	"fmt"
 	"net"
+	"sync"
 	"sync/atomic"
 
 	"github.com/purerdma/purerdma/internal/abi"
+	"github.com/purerdma/purerdma/internal/sys"
 )
 
 // EventType is the kind of an asynchronous event.
@@ -73,6 +75,8 @@ type eventQueue struct {
 	queue   chan Event
 	closed  chan struct{}
 	dropped atomic.Uint64
+	// delivering keeps the calls of OnEvent and push apart, since either reader can fail.
+	delivering sync.Mutex
 }
 
 func (q *eventQueue) init() {
@@ -81,7 +85,7 @@ func (q *eventQueue) init() {
 
 func (q *eventQueue) close() { close(q.closed) }
 
-// push never blocks, since its one caller is the queue's only sender.
+// push never blocks, since its caller holds delivering and so is the only sender.
 func (q *eventQueue) push(e Event) {
 	if len(q.queue) == cap(q.queue) {
 		select {
@@ -115,9 +119,12 @@ func (d *Device) dispatchAsync(raw abi.AsyncEvent) {
 	e := Event{Type: EventType(raw.Type)}
 	switch e.Type {
 	case EventDeviceFatal:
+		d.fail(e.Type.String())
+		return
 	case EventPortActive, EventPortError, EventLIDChange, EventPKeyChange, EventSMChange,
 		EventClientReregister, EventGIDChange:
 		e.Port = int(raw.Element)
+		d.shared().CountPortEvent()
 	default:
 		switch target := d.registry.find(raw.Element).(type) {
 		case *CQ:
@@ -130,6 +137,25 @@ func (d *Device) dispatchAsync(raw abi.AsyncEvent) {
 			return // closed since
 		}
 	}
+	d.deliver(e)
+}
+
+// fail wakes every waiter with an error and delivers EventDeviceFatal, the first time.
+func (d *Device) fail(evidence string) {
+	if !d.shared().Fail(fmt.Errorf("the device has failed or was removed (%s): %w", evidence, sys.EIO)) {
+		return
+	}
+	for _, o := range d.registry.inClosingOrder() {
+		if cq, ok := o.self.(*CQ); ok {
+			cq.Wake()
+		}
+	}
+	d.deliver(Event{Type: EventDeviceFatal})
+}
+
+func (d *Device) deliver(e Event) {
+	d.events.delivering.Lock()
+	defer d.events.delivering.Unlock()
 	for _, qp := range d.concerned(e) {
 		if qp.onEvent != nil {
 			qp.onEvent(e)
@@ -162,6 +188,6 @@ func (d *Device) concerned(e Event) []*QP {
 
 func (d *Device) dispatchCompletion(raw abi.CompEvent) {
 	if cq, ok := d.registry.find(raw.CQ).(*CQ); ok {
-		cq.eventReceived()
+		cq.lane().EventReceived()
 	}
 }

@@ -1,15 +1,9 @@
 package uverbs
 
-import (
-	"github.com/purerdma/purerdma/internal/abi"
-)
+import "github.com/purerdma/purerdma/internal/abi"
 
 // Sleepers counts the goroutines that are parked on the CQ.
-func (cq *CQ) Sleepers() int {
-	cq.mu.Lock()
-	defer cq.mu.Unlock()
-	return len(cq.sleepers)
-}
+func (cq *CQ) Sleepers() int { return cq.lane().Sleepers() }
 
 // TransitionRule is the table that explains a refused transition.
 var TransitionRule = transitionRule

@@ -5,9 +5,8 @@ import (
 	"fmt"
 	"net/netip"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/purerdma/purerdma/internal/abi"
+	"github.com/purerdma/purerdma/internal/sys"
 )
 
 // GID is a port's global address. On RoCE it is an IPv6 address, or an IPv4
@@ -53,7 +52,7 @@ func gidEntry(e abi.GIDEntry) GIDEntry {
 
 // GIDs returns the filled entries of a port's GID table, by index.
 func (d *Device) GIDs(port int) (entries []GIDEntry, err error) {
-	err = d.queryGIDs(port, "read the GID table", func() error {
+	byIoctl := func() error {
 		all, err := d.conn.QueryGIDTable()
 		for _, e := range all {
 			if int(e.Port) == port {
@@ -61,7 +60,8 @@ func (d *Device) GIDs(port int) (entries []GIDEntry, err error) {
 			}
 		}
 		return err
-	}, func(attr abi.PortAttr) error {
+	}
+	bySysfs := func(attr abi.PortAttr) error {
 		entries = nil
 		for index := range int(attr.GIDTableLen) {
 			switch entry, err := sysfsGID(d.name, port, index, LinkLayer(attr.LinkLayer)); {
@@ -72,18 +72,28 @@ func (d *Device) GIDs(port int) (entries []GIDEntry, err error) {
 			}
 		}
 		return nil
-	})
+	}
+	err = d.command("read the GID table", func() error { return d.queryGIDs(port, byIoctl, bySysfs) })
 	return entries, err
 }
 
 // GID returns one entry of a port's GID table. An empty one gives [ErrNoGID].
 func (d *Device) GID(port, index int) (entry GIDEntry, err error) {
-	err = d.queryGIDs(port, "read a GID", func() error {
+	err = d.command("read a GID", func() error {
+		entry, err = d.gid(port, index)
+		return err
+	})
+	return entry, err
+}
+
+// gid needs the device to stay open.
+func (d *Device) gid(port, index int) (entry GIDEntry, err error) {
+	err = d.queryGIDs(port, func() error {
 		if err := checkRange("GID index", index, 0, 1<<31-1); err != nil {
 			return err
 		}
 		e, err := d.conn.QueryGID(uint8(port), uint32(index))
-		if err == unix.ENODATA || err == unix.EINVAL {
+		if err == sys.ENODATA || err == sys.EINVAL {
 			return ErrNoGID
 		}
 		entry = gidEntry(e)
@@ -103,25 +113,33 @@ func (d *Device) GID(port, index int) (entry GIDEntry, err error) {
 
 // queryGIDs asks by ioctl where that works, on either route: the write
 // interface has no GID query. Sysfs is the only other source.
-func (d *Device) queryGIDs(port int, action string, byIoctl func() error, bySysfs func(abi.PortAttr) error) error {
-	return d.command(action, func() error {
-		if err := d.checkPort(port); err != nil {
-			return err
-		}
-		ioctlErr := d.ioctlErr
-		if ioctlErr == nil {
-			if ioctlErr = byIoctl(); !errors.Is(ioctlErr, unix.EPROTONOSUPPORT) {
-				return ioctlErr
-			}
-		}
-		attr, err := d.conn.QueryPort(uint8(port))
-		if err != nil {
-			return err
-		}
-		if err = bySysfs(attr); err != nil && !errors.Is(err, ErrNoGID) {
-			return fmt.Errorf("GIDs come from the ioctl, which failed (%w), or from sysfs: %w; "+
-				"allow the ioctl or mount /sys", ioctlErr, err)
-		}
+func (d *Device) queryGIDs(port int, byIoctl func() error, bySysfs func(abi.PortAttr) error) error {
+	if err := d.checkPort(port); err != nil {
 		return err
-	})
+	}
+	ioctlErr := d.ioctlErr
+	if ioctlErr == nil {
+		ioctlErr = byIoctl()
+		if !errors.Is(ioctlErr, sys.EPROTONOSUPPORT) {
+			return ioctlErr
+		}
+	}
+	attr, err := d.conn.QueryPort(uint8(port))
+	if err != nil {
+		return err
+	}
+	err = bySysfs(attr)
+	if err != nil && !errors.Is(err, ErrNoGID) {
+		return fmt.Errorf("GIDs come from the ioctl, which failed (%w), or from sysfs: %w; "+
+			"allow the ioctl or mount /sys", ioctlErr, err)
+	}
+	return err
+}
+
+// host is the provider.Host of a device.
+type host struct{ *Device }
+
+func (h host) IsRoCEv2(port, index int) (bool, error) {
+	entry, err := h.gid(port, index)
+	return entry.Type == GIDTypeRoCEv2, err
 }

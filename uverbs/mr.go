@@ -7,9 +7,9 @@ import (
 	"os"
 	"runtime"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/purerdma/purerdma/internal/abi"
+	"github.com/purerdma/purerdma/internal/provider"
+	"github.com/purerdma/purerdma/internal/sys"
 )
 
 // Access says what may be done to memory. The device may always read it locally.
@@ -40,10 +40,11 @@ type SGE struct {
 
 // MR is registered memory.
 type MR struct {
-	obj        object
-	buf        []byte
-	lkey, rkey uint32
-	pins       runtime.Pinner
+	driver provider.MR // first, as provider.Sends needs
+	obj    object
+	buf    []byte
+	rkey   uint32
+	pins   runtime.Pinner
 }
 
 // Register lets the device use buf, which may be any slice or a mapping of the
@@ -68,7 +69,8 @@ func (pd *PD) Register(buf []byte, access Access) (*MR, error) {
 			mr.pins.Unpin()
 			return explainRegister(err, buf, d.Stats().PinnedBytes)
 		}
-		mr.obj.handle, mr.lkey, mr.rkey = info.Handle, info.LKey, info.RKey
+		mr.obj.handle, mr.rkey = info.Handle, info.RKey
+		mr.driver = provider.MR{Addr: abi.Address(buf), LKey: info.LKey}
 		d.registry.addPinned(pinnedSize(buf))
 		return nil
 	})
@@ -91,18 +93,17 @@ func (r *registry) addPinned(n int64) {
 }
 
 func explainRegister(err error, buf []byte, pinned int64) error {
-	var limit unix.Rlimit
+	limit, limited := sys.MemlockLimit()
 	switch {
-	case errors.Is(err, unix.EFAULT):
+	case errors.Is(err, sys.EFAULT):
 		return fmt.Errorf("register %d bytes: %w (the memory is not mapped, or is read-only and "+
 			"was registered for writing; Linux 6.1 refuses any read-only shared mapping)", len(buf), err)
 	// The kernel says EPERM for a limit of zero, and ENOMEM for any other.
-	case (errors.Is(err, unix.ENOMEM) || errors.Is(err, unix.EPERM)) &&
-		unix.Getrlimit(unix.RLIMIT_MEMLOCK, &limit) == nil && limit.Cur != unix.RLIM_INFINITY:
+	case (errors.Is(err, sys.ENOMEM) || errors.Is(err, sys.EPERM)) && limited:
 		return fmt.Errorf("register %d bytes: %w: RLIMIT_MEMLOCK is %d bytes, this needs %d in whole pages, "+
 			"and %d are pinned on this device already; raise the limit with `ulimit -l` or systemd's "+
 			"LimitMEMLOCK= on a host, or with `--ulimit memlock=-1` or CAP_IPC_LOCK in a container",
-			len(buf), err, limit.Cur, pinnedSize(buf), pinned)
+			len(buf), err, limit, pinnedSize(buf), pinned)
 	}
 	return fmt.Errorf("register %d bytes: %w", len(buf), err)
 }
@@ -112,21 +113,21 @@ func (mr *MR) Bytes() []byte { return mr.buf }
 
 // Addr returns the address by which requests, ours and the peer's, name the
 // first byte.
-func (mr *MR) Addr() uint64 { return abi.Address(mr.buf) }
+func (mr *MR) Addr() uint64 { return mr.driver.Addr }
 
 // LKey returns the key for local requests.
-func (mr *MR) LKey() uint32 { return mr.lkey }
+func (mr *MR) LKey() uint32 { return mr.driver.LKey }
 
 // RKey returns the key for the peer's requests.
 func (mr *MR) RKey() uint32 { return mr.rkey }
 
 // SGE names length bytes of the MR, from offset on.
 func (mr *MR) SGE(offset, length int) (SGE, error) {
-	if offset < 0 || length < 0 || length > len(mr.buf)-offset || length > math.MaxUint32 {
+	if offset < 0 || length < 0 || length > len(mr.buf)-offset || uint64(length) > math.MaxUint32 {
 		return SGE{}, mr.obj.failure("make an SGE",
 			invalid("%d bytes at offset %d do not fit an MR of %d", length, offset, len(mr.buf)))
 	}
-	return SGE{mr.Addr() + uint64(offset), uint32(length), mr.lkey}, nil
+	return SGE{mr.Addr() + uint64(offset), uint32(length), mr.driver.LKey}, nil
 }
 
 // Close deregisters the memory. Once it returns nil the device no longer
@@ -136,8 +137,8 @@ func (mr *MR) Close() error { return mr.obj.Close() }
 
 func (mr *MR) destroy() error {
 	err := mr.obj.destroyHandle()
-	if errors.Is(err, unix.EINVAL) || errors.Is(err, unix.EBUSY) { // rxe says EINVAL
-		return fmt.Errorf("a memory window is still bound to it: %w", unix.EBUSY)
+	if errors.Is(err, sys.EBUSY) {
+		return fmt.Errorf("a memory window is still bound to it: %w", sys.EBUSY)
 	}
 	if err == nil {
 		mr.pins.Unpin()

@@ -1,6 +1,9 @@
 package uverbs
 
-import "github.com/purerdma/purerdma/internal/abi"
+import (
+	"github.com/purerdma/purerdma/internal/abi"
+	"github.com/purerdma/purerdma/internal/provider"
+)
 
 // MWType is the type of a memory window.
 type MWType uint8
@@ -19,8 +22,9 @@ const (
 // enforces a window's key and access but not its bounds: there the key opens
 // the whole MR.
 type MW struct {
-	obj  object
-	rkey uint32
+	driver provider.MW // first, as provider.Sends needs
+	obj    object
+	rkey   uint32
 }
 
 // Bind is the operand of [OpBindMW].
@@ -44,12 +48,12 @@ func NextKey(key uint32) uint32 { return key&^0xff | (key+1)&0xff }
 
 // NewMW makes an unbound memory window.
 func (pd *PD) NewMW(kind MWType) (*MW, error) {
-	mw := new(MW)
+	mw := &MW{driver: provider.MW{Type: uint8(kind)}}
 	err := pd.create(&mw.obj, mw, abi.ObjectMW, func() error {
 		if err := checkRange("window type", int(kind), 1, 2); err != nil {
 			return err
 		}
-		info, err := pd.obj.dev.conn.AllocMW(pd.obj.handle, uint8(kind))
+		info, err := pd.obj.dev.provider.NewMW(pd.obj.handle, uint8(kind))
 		mw.obj.handle, mw.rkey = info.Handle, info.RKey
 		return err
 	})

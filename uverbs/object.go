@@ -7,9 +7,9 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/purerdma/purerdma/internal/abi"
+	"github.com/purerdma/purerdma/internal/sys"
+	"github.com/purerdma/purerdma/internal/verbs"
 )
 
 // resource is what each kind of object adds to the common life cycle.
@@ -22,13 +22,12 @@ type resource interface {
 
 // object is the life cycle that all of a device's objects share.
 //
-// Lock order: Device.gate, object.control, a QP's send and then receive lock,
-// a CQ's lock, registry.mu.
+// Lock order: Device.gate, object.control, the lanes, an SRQ's lock, registry.mu.
 type object struct {
 	dev    *Device
 	self   resource
 	kind   abi.Object
-	id     uint64 // never reused, so a late event finds no stranger
+	id     uint64 // never reused, so a late event finds no other object
 	handle abi.Handle
 
 	// control is held by Close and by each command that names the handle,
@@ -56,7 +55,11 @@ type registry struct {
 func (d *Device) create(o *object, self resource, kind abi.Object, parents []*object, build func() error) error {
 	return d.command("create "+kind.String(), func() error {
 		if d.provider == nil {
-			return noProvider(d.driver)
+			_, unsupported := verbs.ProviderFor(d.driver)
+			return unsupported
+		}
+		if err := d.shared().Err(); err != nil {
+			return err
 		}
 		o.dev, o.self, o.kind = d, self, kind
 		if err := d.registry.adopt(o, parents); err != nil {
@@ -143,6 +146,9 @@ func (o *object) command(action string, f func() error) error {
 	return o.failure(action, err)
 }
 
+// awaitCommand returns when the command or Close that is in progress has ended.
+func (o *object) awaitCommand() { _ = o.command("", func() error { return nil }) }
+
 func (o *object) failure(action string, err error) error {
 	if err == nil {
 		return nil
@@ -163,7 +169,7 @@ func (o *object) Close() error {
 	o.closing = users == 0
 	r.mu.Unlock()
 	if users > 0 {
-		return o.failure("close "+o.kind.String(), fmt.Errorf("close the objects that use it first: %w", unix.EBUSY))
+		return o.failure("close "+o.kind.String(), fmt.Errorf("close the objects that use it first: %w", sys.EBUSY))
 	}
 	if err := o.self.destroy(); err != nil {
 		r.mu.Lock()
@@ -195,7 +201,15 @@ func (o *object) retire() {
 	r.counts[o.kind]--
 }
 
-func (o *object) destroyHandle() error { return o.dev.conn.Destroy(o.kind, o.handle) }
+func (o *object) destroyHandle() error {
+	err := o.dev.provider.Destroy(o.kind, o.handle)
+	// The kernel says EIO to every command once it has begun to remove the device,
+	// and destroys the objects itself.
+	if err == sys.EIO {
+		return nil
+	}
+	return err
+}
 
 // Stats counts a device's open objects.
 type Stats struct {

@@ -10,7 +10,7 @@ type PD struct{ obj object }
 func (d *Device) NewPD() (*PD, error) {
 	pd := new(PD)
 	err := d.create(&pd.obj, pd, abi.ObjectPD, nil, func() (err error) {
-		pd.obj.handle, err = d.provider.AllocPD()
+		pd.obj.handle, err = d.provider.NewPD()
 		return err
 	})
 	if err != nil {

@@ -4,13 +4,12 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"sync"
 	"sync/atomic"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/purerdma/purerdma/internal/abi"
 	"github.com/purerdma/purerdma/internal/provider"
+	"github.com/purerdma/purerdma/internal/sys"
+	"github.com/purerdma/purerdma/internal/verbs"
 )
 
 // QPType is a transport.
@@ -58,13 +57,18 @@ type QPConfig struct {
 	OnEvent func(Event)
 }
 
+type qpRef = verbs.QPRef
+
 // QP is a queue pair. It starts in the RESET state; see [QP.Modify].
 type QP struct {
+	qpRef
 	obj            object
 	pd             *PD
 	kind           QPType
 	number         uint32
 	caps           QPCaps
+	ops            provider.OpSet
+	rings          provider.QP // for Modify
 	sendCQ, recvCQ *CQ
 	srq            *SRQ
 	onEvent        func(Event)
@@ -72,13 +76,9 @@ type QP struct {
 
 	// As last set by Modify. The kernel moves a QP to ERR without telling.
 	state, port atomic.Uint32
-
-	sendMu  sync.Mutex
-	rings   provider.QP // nil once closed; changed under sendMu and recv.mu
-	request provider.Send
-	sges    []abi.SGE
-	recv    receiver
 }
+
+func (qp *QP) path() *verbs.QP { return verbs.QPOf(&qp.qpRef) }
 
 const defaultDepth = 15
 
@@ -113,21 +113,21 @@ func (qp *QP) build(cfg *QPConfig) error {
 	); err != nil {
 		return err
 	}
-	init := abi.QPInit{
+	init := provider.QPInit{Sends: cfg.SendCQ.ring, Recvs: cfg.RecvCQ.ring, QPInit: abi.QPInit{
 		UserHandle: qp.obj.id, PD: qp.pd.obj.handle, SendCQ: cfg.SendCQ.obj.handle, RecvCQ: cfg.RecvCQ.obj.handle,
 		Type: uint8(cfg.Type), SignalAll: cfg.SignalAll,
 		Cap: abi.QPCap{
 			SendWR: uint32(cmp.Or(want.SendDepth, defaultDepth)), SendSGE: uint32(cmp.Or(want.SendSGEs, 1)),
 			Inline: uint32(want.Inline),
 		},
-	}
+	}}
 	if cfg.SRQ != nil {
-		init.SRQ, init.HasSRQ = cfg.SRQ.obj.handle, true
+		init.SRQ, init.HasSRQ, init.Shared = cfg.SRQ.obj.handle, true, cfg.SRQ.ring
 	} else {
 		init.Cap.RecvWR, init.Cap.RecvSGE = uint32(cmp.Or(want.RecvDepth, defaultDepth)), uint32(cmp.Or(want.RecvSGEs, 1))
 	}
-	rings, info, err := d.provider.CreateQP(init)
-	if errors.Is(err, unix.EINVAL) && want.Inline > 0 {
+	rings, info, err := d.provider.NewQP(init)
+	if errors.Is(err, sys.EINVAL) && want.Inline > 0 {
 		return fmt.Errorf("%w (%d inline bytes may be more than the device takes)", err, want.Inline)
 	} else if err != nil {
 		return err
@@ -137,8 +137,15 @@ func (qp *QP) build(cfg *QPConfig) error {
 		SendDepth: int(info.Cap.SendWR), RecvDepth: int(info.Cap.RecvWR),
 		SendSGEs: int(info.Cap.SendSGE), RecvSGEs: int(info.Cap.RecvSGE), Inline: int(info.Cap.Inline),
 	}
-	qp.sges = make([]abi.SGE, qp.caps.SendSGEs)
-	qp.recv.init(rings, qp.caps.RecvSGEs)
+	qp.ops = transportOps[cfg.Type] & d.shared().Caps.Ops
+	if cfg.Type == UC {
+		qp.ops &^= d.shared().Caps.NotOnUC
+	}
+	// The kernel may reuse a number before its last owner has left the CQs.
+	if previous, reused := d.numbers.Swap(qp.number, qp); reused {
+		previous.(*QP).obj.awaitCommand()
+	}
+	qp.path().Attach(rings, cfg.SendCQ.lane(), cfg.RecvCQ.lane())
 	return nil
 }
 
@@ -160,47 +167,18 @@ func (qp *QP) Close() error { return qp.obj.Close() }
 
 func (qp *QP) destroy() error {
 	for group := range qp.groups {
-		if err := qp.detach(group); err != nil {
+		if err := qp.detach(group); err != nil && err != sys.EIO { // see destroyHandle
 			return err
 		}
 	}
-	// Under the lock, so that no doorbell can name the handle once it is free.
-	defer qp.lockRings()()
-	err := qp.obj.destroyHandle()
-	if errors.Is(err, unix.EBUSY) {
+	err := qp.path().Destroy(qp.obj.destroyHandle)
+	if errors.Is(err, sys.EBUSY) {
 		return fmt.Errorf("a memory window is still bound to it: %w", err)
-	}
-	if err == nil {
-		qp.releaseLocked()
 	}
 	return err
 }
 
 func (qp *QP) release() {
-	defer qp.lockRings()()
-	qp.releaseLocked()
-}
-
-func (qp *QP) releaseLocked() {
-	if qp.rings != nil {
-		qp.rings.Release()
-		qp.rings, qp.recv.queue = nil, nil
-		qp.forgetCompletions()
-	}
-}
-
-func (qp *QP) lockRings() (unlock func()) {
-	qp.sendMu.Lock()
-	qp.recv.mu.Lock()
-	return func() {
-		qp.recv.mu.Unlock()
-		qp.sendMu.Unlock()
-	}
-}
-
-func (qp *QP) forgetCompletions() {
-	qp.sendCQ.forget(qp.number)
-	if qp.recvCQ != qp.sendCQ {
-		qp.recvCQ.forget(qp.number)
-	}
+	_ = qp.path().Destroy(func() error { return nil }) // if it was abandoned
+	qp.obj.dev.numbers.CompareAndDelete(qp.number, qp)
 }

@@ -1,10 +1,6 @@
 package uverbs
 
-import (
-	"time"
-
-	"github.com/purerdma/purerdma/internal/abi"
-)
+import "github.com/purerdma/purerdma/internal/abi"
 
 // QPState is a state of a queue pair.
 type QPState uint8
@@ -108,7 +104,7 @@ func (qp *QP) Modify(attr QPAttr, mask QPMask) error {
 		if mask&AttrState != 0 && attr.State == StateReset {
 			err = qp.reset(&change)
 		} else {
-			err = qp.advance(&change, &attr, mask)
+			err = qp.rings.Modify(&change)
 		}
 		if err != nil {
 			if illegal := qp.diagnose(attr.State, mask); illegal != nil {
@@ -131,36 +127,14 @@ func (qp *QP) Modify(attr QPAttr, mask QPMask) error {
 	return err
 }
 
-// advance sends a change, past the Go scheduler if the kernel will not wait. On
-// the way up to RTS only a neighbour that has to be asked can make it.
-func (qp *QP) advance(change *abi.QPChange, attr *QPAttr, mask QPMask) error {
-	d := qp.obj.dev
-	// A Q_Key may be refused with EPERM, which would pass for a refusal of write().
-	brief := mask&(AttrState|AttrQKey) == AttrState && attr.State <= StateRTS
-	if mask&AttrPath == 0 {
-		return d.conn.ModifyQP(change, brief)
-	}
-	now := time.Now()
-	err := d.conn.ModifyQP(change, brief && d.lastPath.covers(&change.Dest, now))
-	if err == nil {
-		d.lastPath.remember(&change.Dest, now)
-	}
-	return err
-}
-
 func (qp *QP) reset(change *abi.QPChange) error {
-	defer qp.lockRings()()
-	// Twice, because Linux 6.12's rxe notes where its next send stands before
-	// it drops the queued ones, and would later run their emptied slots.
-	for range 2 {
-		if err := qp.obj.dev.conn.ModifyQP(change, false); err != nil {
-			return err
+	return qp.path().Reset(func() error {
+		err := qp.rings.Modify(change)
+		if err == nil {
+			qp.state.Store(uint32(StateReset)) // before posts go on
 		}
-	}
-	qp.state.Store(uint32(StateReset))
-	qp.rings.Reset()
-	qp.forgetCompletions()
-	return nil
+		return err
+	})
 }
 
 // diagnose checks a refused change against the state that the kernel has.

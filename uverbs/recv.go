@@ -1,11 +1,8 @@
 package uverbs
 
 import (
-	"net"
-	"sync"
-
-	"github.com/purerdma/purerdma/internal/abi"
 	"github.com/purerdma/purerdma/internal/provider"
+	"github.com/purerdma/purerdma/internal/verbs"
 )
 
 // GRHSize is the size of the header area that every UD receive starts with.
@@ -20,54 +17,48 @@ type RecvRequest struct {
 	SGEs []SGE
 }
 
-// receiver is the receive queue of a QP or an SRQ.
-type receiver struct {
-	mu    sync.Mutex
-	queue provider.RecvQueue // nil once closed
-	sges  []abi.SGE
-}
-
-func (r *receiver) init(queue provider.RecvQueue, maxSGEs int) {
-	r.queue, r.sges = queue, make([]abi.SGE, maxSGEs)
-}
-
-// post needs r.mu held.
-func (r *receiver) post(requests []RecvRequest) error {
-	if r.queue == nil {
-		return net.ErrClosed
-	}
+func checkRecvs(requests []RecvRequest, maxSGEs int) error {
 	for i := range requests {
-		if n := len(requests[i].SGEs); n > len(r.sges) {
-			return invalid("request %d has %d SGEs, and the queue takes %d", i, n, len(r.sges))
+		if n := len(requests[i].SGEs); n > maxSGEs {
+			return invalid("request %d has %d SGEs, and the queue takes %d", i, n, maxSGEs)
 		}
 		if n := totalLength(requests[i].SGEs); n > maxMessage {
 			return invalid("request %d has %d bytes, and a message takes %d", i, n, maxMessage)
 		}
 	}
-	if r.queue.RecvRoom(len(requests)) < len(requests) {
-		return ErrQueueFull
-	}
-	for i := range requests {
-		r.queue.StageRecv(requests[i].ID, convertSGEs(r.sges, requests[i].SGEs))
-	}
-	r.queue.PublishRecvs()
 	return nil
 }
 
 // PostRecv posts the requests, and allocates nothing. If one is invalid, or
 // they do not all fit ([ErrQueueFull]), it posts none.
-func (qp *QP) PostRecv(requests ...RecvRequest) (err error) {
-	qp.recv.mu.Lock()
-	switch {
-	case qp.recv.queue == nil:
-		err = net.ErrClosed
-	case qp.srq != nil:
-		err = invalid("the QP takes its receives from an SRQ")
-	case QPState(qp.state.Load()) == StateReset:
-		err = invalid("the QP is in RESET")
-	default:
-		err = qp.recv.post(requests)
+func (qp *QP) PostRecv(requests ...RecvRequest) error {
+	lane := qp.path().Recvs
+	for {
+		lane.Lock()
+		err := qp.postRecv(requests)
+		lane.Unlock()
+		if err == nil {
+			return nil
+		} else if err != verbs.ErrPaused {
+			return qp.obj.failure("post a receive", err)
+		}
+		qp.obj.awaitCommand()
 	}
-	qp.recv.mu.Unlock()
-	return qp.obj.failure("post a receive", err)
+}
+
+func (qp *QP) postRecv(requests []RecvRequest) error {
+	switch err := qp.path().Err(); {
+	case err != nil:
+		return err
+	case qp.srq != nil:
+		return invalid("the QP takes its receives from an SRQ")
+	case QPState(qp.state.Load()) == StateReset:
+		return invalid("the QP is in RESET")
+	case len(requests) == 0:
+		return nil
+	}
+	if err := checkRecvs(requests, qp.caps.RecvSGEs); err != nil {
+		return err
+	}
+	return qp.path().PostRecv(provider.Recvs(requests))
 }

@@ -1,18 +1,19 @@
 package uverbs
 
 import (
+	"errors"
 	"fmt"
 	"net"
 
-	"github.com/purerdma/purerdma/internal/abi"
 	"github.com/purerdma/purerdma/internal/provider"
+	"github.com/purerdma/purerdma/internal/verbs"
 )
 
 // Op is an operation of a send queue.
 type Op uint8
 
 // The operations. UD has only the first two, and UC lacks reads, atomics and
-// OpSendInvalidate. On soft-RoCE OpLocalInvalidate fails a UC QP.
+// OpSendInvalidate. One that the device lacks gives [errors.ErrUnsupported].
 const (
 	OpSend Op = iota
 	OpSendImm
@@ -34,24 +35,16 @@ var opNames = []string{
 // String describes the operation.
 func (op Op) String() string { return enumName("Op", opNames, int(op)) }
 
-var opTraits = [...]struct {
-	code provider.Opcode
-	// widest is the last of RC, UC and UD that has the operation.
-	widest QPType
-	// outgoing tells that its data leaves this side, and so can be inline.
-	outgoing bool
-}{
-	OpSend:            {provider.OpSend, UD, true},
-	OpSendImm:         {provider.OpSendImm, UD, true},
-	OpWrite:           {provider.OpWrite, UC, true},
-	OpWriteImm:        {provider.OpWriteImm, UC, true},
-	OpRead:            {provider.OpRead, RC, false},
-	OpCompareSwap:     {provider.OpCompareSwap, RC, false},
-	OpFetchAdd:        {provider.OpFetchAdd, RC, false},
-	OpBindMW:          {provider.OpBindMW, UC, false},
-	OpLocalInvalidate: {provider.OpLocalInvalidate, UC, false},
-	OpSendInvalidate:  {provider.OpSendInvalidate, RC, true},
-}
+const (
+	udOps provider.OpSet = 1<<OpSend | 1<<OpSendImm
+	ucOps                = udOps | 1<<OpWrite | 1<<OpWriteImm | 1<<OpBindMW | 1<<OpLocalInvalidate
+	rcOps                = ucOps | 1<<OpRead | provider.AtomicOps | 1<<OpSendInvalidate
+
+	// outgoingOps are those whose data leaves this side, and so can be inline.
+	outgoingOps = udOps | 1<<OpWrite | 1<<OpWriteImm | 1<<OpSendInvalidate
+)
+
+var transportOps = [...]provider.OpSet{RC: rcOps, UC: ucOps, UD: udOps}
 
 // SendFlags modifies a [SendRequest].
 type SendFlags uint32
@@ -68,8 +61,8 @@ const (
 )
 
 const (
-	maxMessage = 1 << 31
-	atomicSize = 8
+	maxMessage uint64 = 1 << 31
+	atomicSize        = 8
 )
 
 // SendRequest is a work request for a send queue.
@@ -109,16 +102,27 @@ type SendRequest struct {
 // PostSend posts the requests with one doorbell, and allocates nothing. If one
 // is invalid, or they do not all fit ([ErrQueueFull]), it posts none. If the
 // doorbell itself fails they stay queued, and the QP is best closed.
+//
+// A device may free a request's place only when a completion for it or a later
+// one is polled, so set SendSignaled at least once in every SendDepth requests.
 func (qp *QP) PostSend(requests ...SendRequest) error {
-	qp.sendMu.Lock()
-	err := qp.postSend(requests)
-	qp.sendMu.Unlock()
-	return qp.obj.failure("post a send", err)
+	lane := qp.path().Sends
+	for {
+		lane.Lock()
+		err := qp.postSend(requests)
+		lane.Unlock()
+		if err == nil {
+			return nil
+		} else if err != verbs.ErrPaused {
+			return qp.obj.failure("post a send", err)
+		}
+		qp.obj.awaitCommand() // a reset or a Close, which may fail
+	}
 }
 
 func (qp *QP) postSend(requests []SendRequest) error {
-	if qp.rings == nil {
-		return net.ErrClosed
+	if err := qp.path().Err(); err != nil {
+		return err
 	}
 	// The kernel would refuse the doorbell, but send them after the next one.
 	if state := QPState(qp.state.Load()); state < StateRTS {
@@ -132,13 +136,11 @@ func (qp *QP) postSend(requests []SendRequest) error {
 			return fmt.Errorf("request %d: %w", i, err)
 		}
 	}
-	if qp.rings.SendRoom(len(requests)) < len(requests) {
-		return ErrQueueFull
+	err := qp.path().PostSend(provider.Sends(requests))
+	if err == provider.ErrNeverSignaled {
+		return fmt.Errorf("%w: %w", ErrQueueFull, err)
 	}
-	for i := range requests {
-		qp.stageSend(&requests[i])
-	}
-	return qp.rings.PublishSends()
+	return err
 }
 
 func totalLength(sges []SGE) (n uint64) {
@@ -150,7 +152,10 @@ func totalLength(sges []SGE) (n uint64) {
 
 func (qp *QP) checkSend(r *SendRequest) error {
 	switch length := totalLength(r.SGEs); {
-	case int(r.Op) >= len(opTraits) || qp.kind > opTraits[r.Op].widest:
+	case !qp.ops.Has(provider.Op(r.Op)):
+		if transportOps[qp.kind].Has(provider.Op(r.Op)) {
+			return fmt.Errorf("%w: this device has no %v on a %v QP", errors.ErrUnsupported, r.Op, qp.kind)
+		}
 		return invalid("a %v QP has no %v", qp.kind, r.Op)
 	case r.Flags&^everySendFlag != 0:
 		return invalid("unknown flags %#x", uint32(r.Flags&^everySendFlag))
@@ -162,7 +167,7 @@ func (qp *QP) checkSend(r *SendRequest) error {
 		return invalid("%d inline bytes, and the QP takes %d", len(r.Inline), qp.caps.Inline)
 	case len(r.Inline) > 0 && len(r.SGEs) > 0:
 		return invalid("both inline data and SGEs")
-	case len(r.Inline) > 0 && !opTraits[r.Op].outgoing:
+	case len(r.Inline) > 0 && !outgoingOps.Has(provider.Op(r.Op)):
 		return invalid("a %v cannot be inline", r.Op)
 	case r.Op == OpCompareSwap || r.Op == OpFetchAdd:
 		if length != atomicSize {
@@ -200,41 +205,4 @@ func (qp *QP) checkBind(b *Bind) error {
 		return invalid("%d bytes at offset %d do not fit an MR of %d", b.Length, b.Offset, len(b.MR.buf))
 	}
 	return nil
-}
-
-func (qp *QP) stageSend(r *SendRequest) {
-	s := &qp.request
-	s.ID, s.Opcode, s.Flags = r.ID, opTraits[r.Op].code, provider.SendFlags(r.Flags)
-	s.RemoteAddr, s.RKey, s.InvalidateKey, s.Imm = r.RemoteAddr, r.RKey, r.RKey, r.Imm
-	switch r.Op {
-	case OpCompareSwap:
-		s.CompareAdd, s.Swap = r.Compare, r.Operand
-	case OpFetchAdd:
-		s.CompareAdd, s.Swap = r.Operand, 0
-	case OpBindMW:
-		b := r.Bind
-		s.Bind = provider.Bind{Length: uint64(b.Length), OldKey: b.Key, NewKey: b.NewKey, Access: uint32(b.Access)}
-		if b.MR != nil {
-			s.Bind.Addr, s.Bind.LKey = b.MR.Addr()+uint64(b.Offset), b.MR.lkey
-		}
-	}
-	if qp.kind == UD {
-		s.AH, s.QPN, s.QKey = r.AH.driver, r.QPN, r.QKey
-	}
-	if len(r.Inline) > 0 {
-		s.Flags |= provider.SendInline
-		s.Length, s.SGEs = uint32(len(r.Inline)), nil
-	} else {
-		s.Length, s.SGEs = uint32(totalLength(r.SGEs)), convertSGEs(qp.sges, r.SGEs)
-	}
-	copy(qp.rings.StageSend(s), r.Inline)
-}
-
-// convertSGEs copies into scratch, which also keeps the caller's slice from
-// escaping to the heap through the provider's interface.
-func convertSGEs(scratch []abi.SGE, sges []SGE) []abi.SGE {
-	for i := range sges {
-		scratch[i] = abi.SGE(sges[i])
-	}
-	return scratch[:len(sges)]
 }

@@ -3,6 +3,8 @@ package uverbs
 import (
 	"cmp"
 	"errors"
+	"net"
+	"sync"
 
 	"github.com/purerdma/purerdma/internal/abi"
 	"github.com/purerdma/purerdma/internal/provider"
@@ -22,7 +24,10 @@ type SRQ struct {
 	obj   object
 	depth int
 	ring  provider.SRQ
-	recv  receiver
+	sges  int
+
+	mu     sync.Mutex // guards the ring's contents and closed
+	closed bool
 }
 
 // NewSRQ makes a shared receive queue.
@@ -36,15 +41,14 @@ func (pd *PD) NewSRQ(cfg *SRQConfig) (*SRQ, error) {
 		); err != nil {
 			return err
 		}
-		ring, info, err := d.provider.CreateSRQ(abi.SRQInit{
+		ring, info, err := d.provider.NewSRQ(abi.SRQInit{
 			UserHandle: srq.obj.id, PD: pd.obj.handle,
 			MaxWR: uint32(cmp.Or(cfg.Depth, defaultDepth)), MaxSGE: uint32(cmp.Or(cfg.SGEs, 1)),
-		})
+		}, &srq.mu)
 		if err != nil {
 			return err
 		}
-		srq.obj.handle, srq.ring, srq.depth = info.Handle, ring, int(info.MaxWR)
-		srq.recv.init(ring, int(info.MaxSGE))
+		srq.obj.handle, srq.ring, srq.depth, srq.sges = info.Handle, ring, int(info.MaxWR), int(info.MaxSGE)
 		return nil
 	})
 	if err != nil {
@@ -58,9 +62,14 @@ func (srq *SRQ) Depth() int { return srq.depth }
 
 // PostRecv is [QP.PostRecv] for every QP that shares the queue.
 func (srq *SRQ) PostRecv(requests ...RecvRequest) error {
-	srq.recv.mu.Lock()
-	err := srq.recv.post(requests)
-	srq.recv.mu.Unlock()
+	err := cmp.Or(srq.obj.dev.shared().Err(), checkRecvs(requests, srq.sges))
+	srq.mu.Lock()
+	if srq.closed {
+		err = net.ErrClosed
+	} else if err == nil && len(requests) > 0 {
+		err = srq.ring.PostRecv(provider.Recvs(requests))
+	}
+	srq.mu.Unlock()
 	return srq.obj.failure("post a receive", err)
 }
 
@@ -90,8 +99,8 @@ func (srq *SRQ) Close() error { return srq.obj.Close() }
 func (srq *SRQ) destroy() error { return srq.obj.destroyHandle() }
 
 func (srq *SRQ) release() {
-	srq.recv.mu.Lock()
-	defer srq.recv.mu.Unlock()
+	srq.mu.Lock()
+	defer srq.mu.Unlock()
 	srq.ring.Release()
-	srq.recv.queue = nil
+	srq.closed = true
 }

@@ -10,9 +10,8 @@ import (
 	"strconv"
 	"strings"
 
-	"golang.org/x/sys/unix"
-
-	"github.com/purerdma/purerdma/internal/abi"
+	"github.com/purerdma/purerdma/internal/sys"
+	"github.com/purerdma/purerdma/internal/verbs"
 )
 
 const (
@@ -43,9 +42,10 @@ func fromSysfs() ([]candidate, error) {
 	for i, device := range devices {
 		c := &found[i]
 		c.name = device.Name()
-		// sysfs has no driver id. Only rxe has this file; the node tells the rest.
-		if _, err := os.Stat(filepath.Join(sysfsDevices, c.name, "parent")); err == nil {
-			c.driver = abi.DriverRXE
+		for _, driver := range verbs.Drivers { // the node tells of other drivers
+			if _, err := os.Stat(filepath.Join(sysfsDevices, c.name, driver.SysfsFile)); err == nil {
+				c.driver = driver.ID
+			}
 		}
 		for _, node := range nodes {
 			if owner, _ := readSysfs(sysfsNodes, node.Name(), "ibdev"); owner != c.name {
@@ -59,7 +59,7 @@ func fromSysfs() ([]candidate, error) {
 			if err != nil {
 				return nil, fmt.Errorf("device number of %s: %w", node.Name(), err)
 			}
-			c.node, c.number = node.Name(), unix.Mkdev(major, minor)
+			c.node, c.number = node.Name(), sys.NodeNumber(major, minor)
 		}
 	}
 	return found, nil
@@ -84,7 +84,7 @@ func sysfsGID(device string, port, index int, layer LinkLayer) (GIDEntry, error)
 		return entry, nil
 	}
 	kind, err := readSysfs(dir, "gid_attrs", "types", name)
-	if errors.Is(err, unix.EINVAL) {
+	if errors.Is(err, sys.EINVAL) {
 		return GIDEntry{}, ErrNoGID // it went between the two reads
 	} else if err != nil {
 		return GIDEntry{}, err

@@ -1,6 +1,7 @@
 package uverbs_test
 
 import (
+	"errors"
 	"slices"
 	"testing"
 
@@ -111,7 +112,7 @@ func TestSoftRoCEBindsOnUCButCannotInvalidateThere(t *testing.T) {
 		_, b := r.pair(uverbs.QPConfig{Type: uverbs.UC})
 		mr := r.bindable()
 		mw := keep(r, must(r.pd.NewMW(uverbs.MWType2)))
-		b.post(uverbs.SendRequest{Op: uverbs.OpLocalInvalidate, RKey: b.bind(mw, mw.RKey(), mr, 0)})
-		b.expectFailure(localFault...)
+		err := b.PostSend(uverbs.SendRequest{Op: uverbs.OpLocalInvalidate, RKey: b.bind(mw, mw.RKey(), mr, 0)})
+		wantError(r, err, errors.ErrUnsupported)
 	})
 }

@@ -3,10 +3,10 @@ package abi
 import (
 	"encoding/binary"
 	"runtime"
-	"sync/atomic"
+	"sync"
 	"unsafe"
 
-	"golang.org/x/sys/unix"
+	"github.com/purerdma/purerdma/internal/sys"
 )
 
 // DriverData is what a provider adds to a command and wants back from it.
@@ -24,23 +24,43 @@ type command struct {
 	attrs  [maxAttrs]ioctlAttr
 	arena  [arenaSize]byte
 
-	// brief says that the kernel will not wait; see fire.
+	// brief says that the kernel will not wait; see sys.Ioctl.
 	brief   bool
 	used    int
 	outputs []output
 	pins    runtime.Pinner
-	pinned  bool
-	// inUse is set while a resident command is lent, and never on another.
-	inUse atomic.Bool
 }
 
 type output struct{ dst, src []byte }
 
-// take reserves n zeroed bytes of the arena, aligned to eight.
+var commands = sync.Pool{New: func() any { return new(command) }}
+
+// newCommand returns an empty, pinned command. The caller must release it.
+func newCommand(driver DriverID, object Object, m method) *command {
+	c := commands.Get().(*command)
+	c.pins.Pin(c)
+	c.header = ioctlHeader{Length: uint16(unsafe.Sizeof(c.header)), Object: object, Method: m, Driver: driver}
+	return c
+}
+
+func (c *command) release() {
+	clear(c.arena[:c.used])
+	clear(c.outputs)
+	c.brief, c.used, c.outputs = false, 0, c.outputs[:0]
+	c.pins.Unpin()
+	commands.Put(c)
+}
+
+// take reserves n zeroed and pinned bytes, aligned to eight.
 func (c *command) take(n int) []byte {
-	b := c.arena[c.used : c.used+n]
-	c.used += (n + 7) &^ 7
-	return b
+	size := (n + 7) &^ 7
+	if c.used+size > arenaSize {
+		b := make([]byte, size)
+		c.pins.Pin(&b[0])
+		return b[:n]
+	}
+	c.used += size
+	return c.arena[c.used-size:][:n]
 }
 
 func (c *command) add(id attrID, length int, data uint64) *ioctlAttr {
@@ -76,7 +96,7 @@ func (c *command) out(id attrID, dst []byte) {
 
 // outPinned adds an output too large for the arena, by pinning it.
 func (c *command) outPinned(id attrID, dst []byte) {
-	c.pin(&dst[0])
+	c.pins.Pin(&dst[0])
 	c.add(id, len(dst), Address(dst))
 }
 
@@ -117,34 +137,19 @@ func (c *command) layWrite(cmd writeCommand, req, resp []byte, d DriverData) []b
 }
 
 func (c *command) ioctl(fd int) error {
-	return c.call(unix.SYS_IOCTL, uintptr(fd), verbsIoctl, uintptr(unsafe.Pointer(c)))
+	return c.finish(sys.Ioctl(fd, verbsIoctl, Address(Bytes(&c.header)), c.brief))
 }
 
 func (c *command) write(fd int, message []byte) error {
-	return explainWrite(c.call(unix.SYS_WRITE, uintptr(fd), uintptr(Address(message)), uintptr(len(message))))
+	return explainWrite(c.finish(sys.WritePinned(fd, Address(message), len(message), c.brief)))
 }
 
-func (c *command) call(trap, a1, a2, a3 uintptr) error {
-	if errno := fire(c.brief, trap, a1, a2, a3); errno != 0 {
+func (c *command) finish(errno sys.Errno) error {
+	if errno != 0 {
 		return errno
 	}
 	for _, o := range c.outputs {
 		copy(o.dst, o.src)
 	}
 	return nil
-}
-
-// fire makes a system call. With brief set the Go scheduler is not told, which is
-// quicker, but holds up this P and the collector until the kernel returns.
-func fire(brief bool, trap, a1, a2, a3 uintptr) (errno unix.Errno) {
-	for {
-		if brief {
-			_, _, errno = unix.RawSyscall(trap, a1, a2, a3)
-		} else {
-			_, _, errno = unix.Syscall(trap, a1, a2, a3)
-		}
-		if errno != unix.EINTR {
-			return errno
-		}
-	}
 }

@@ -5,7 +5,7 @@ import (
 	"fmt"
 	"sync/atomic"
 
-	"golang.org/x/sys/unix"
+	"github.com/purerdma/purerdma/internal/sys"
 )
 
 // Conn sends commands to one open uverbs node. It is safe for concurrent use.
@@ -24,16 +24,19 @@ func NewConn(fd int, driver DriverID, useWrite bool) *Conn {
 	return &Conn{fd: fd, driver: driver, useWrite: useWrite}
 }
 
+// FD returns the node's descriptor.
+func (c *Conn) FD() int { return c.fd }
+
 // ProbeIoctl returns nil if the node takes the ioctls that a context needs,
 // and otherwise the reason. It must come before the context is made.
 func ProbeIoctl(fd int, driver DriverID) error {
 	// A kernel that has the method misses its mandatory attribute.
-	if err := bareIoctl(fd, driver, ObjectAsyncEvent, methodAsyncEventAlloc); err != unix.EINVAL {
+	if err := bareIoctl(fd, driver, ObjectAsyncEvent, methodAsyncEventAlloc); err != sys.EINVAL {
 		return fmt.Errorf("RDMA ioctl: %w", err)
 	}
 	// EINVAL is also the answer to a wrong driver id, so rule that out.
 	if !driverMatches(fd, driver) {
-		return fmt.Errorf("RDMA ioctl for driver %v: %w", driver, unix.EINVAL)
+		return fmt.Errorf("RDMA ioctl for driver %v: %w", driver, sys.EINVAL)
 	}
 	return nil
 }
@@ -56,7 +59,7 @@ func ProbeDriver(fd int) DriverID {
 // it looks the method up (EPROTONOSUPPORT).
 func driverMatches(fd int, driver DriverID) bool {
 	const noSuchMethod = 0x0fff
-	return bareIoctl(fd, driver, ObjectDevice, noSuchMethod) == unix.EPROTONOSUPPORT
+	return bareIoctl(fd, driver, ObjectDevice, noSuchMethod) == sys.EPROTONOSUPPORT
 }
 
 func bareIoctl(fd int, driver DriverID, object Object, m method) error {
@@ -67,7 +70,7 @@ func bareIoctl(fd int, driver DriverID, object Object, m method) error {
 
 // Map maps a ring or a doorbell page of the device.
 func (c *Conn) Map(offset uint64, size int) ([]byte, error) {
-	b, err := unix.Mmap(c.fd, int64(offset), size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
+	b, err := sys.MapShared(c.fd, offset, size)
 	if err != nil {
 		return nil, fmt.Errorf("map a ring of %d bytes: %w", size, err)
 	}
@@ -122,10 +125,10 @@ func (c *Conn) tryWrite(brief bool, message []byte) (settled bool, err error) {
 	if !c.useWrite && c.writeRefused.Load() {
 		return false, nil
 	}
-	switch errno := fire(brief, unix.SYS_WRITE, uintptr(c.fd), uintptr(Address(message)), uintptr(len(message))); {
+	switch errno := sys.WritePinned(c.fd, Address(message), len(message), brief); {
 	case errno == 0:
 		return true, nil
-	case c.useWrite || errno != unix.EACCES && errno != unix.EPERM:
+	case c.useWrite || errno != sys.EACCES && errno != sys.EPERM:
 		return true, explainWrite(errno)
 	}
 	c.writeRefused.Store(true)
@@ -134,10 +137,10 @@ func (c *Conn) tryWrite(brief bool, message []byte) (settled bool, err error) {
 
 // noMethod reports whether the kernel lacks a native method, so that its twin
 // of the write interface must serve.
-func noMethod(err error) bool { return errors.Is(err, unix.EPROTONOSUPPORT) }
+func noMethod(err error) bool { return errors.Is(err, sys.EPROTONOSUPPORT) }
 
 func explainWrite(err error) error {
-	if err == unix.EACCES {
+	if err == sys.EACCES {
 		return fmt.Errorf("%w: the kernel takes RDMA commands by write() only from a thread with "+
 			"the very credentials that opened the device, and this process has changed its own "+
 			"(setuid or the like); use the ioctl route, or start the process as its final user", err)

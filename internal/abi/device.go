@@ -1,6 +1,6 @@
 package abi
 
-import "golang.org/x/sys/unix"
+import "github.com/purerdma/purerdma/internal/sys"
 
 // GetContext makes the node's one context, and returns its async event fd.
 func (c *Conn) GetContext(d DriverData) (asyncFD int, err error) {
@@ -59,7 +59,7 @@ func (c *Conn) QueryGIDTable() ([]GIDEntry, error) {
 			cmd.out(attrGIDTableCount, Bytes(&count))
 		})
 		// EINVAL is all that the kernel says of a buffer that is too small.
-		if err != unix.EINVAL || size == most {
+		if err != sys.EINVAL || size == most {
 			return entries[:count], err
 		}
 	}
@@ -68,7 +68,6 @@ func (c *Conn) QueryGIDTable() ([]GIDEntry, error) {
 // QueryGID returns one entry, always by ioctl. An empty one gives ENODATA.
 func (c *Conn) QueryGID(port uint8, index uint32) (entry GIDEntry, err error) {
 	err = c.ioctl(ObjectDevice, methodQueryGIDEntry, func(cmd *command) {
-		cmd.brief = true // it reads the kernel's cache
 		cmd.uint64(attrGIDEntryPort, uint64(port))
 		cmd.uint64(attrGIDEntryIndex, uint64(index))
 		cmd.uint32(attrGIDEntryFlags, 0)

@@ -3,7 +3,6 @@ package abi_test
 import (
 	"testing"
 
-	"github.com/purerdma/purerdma/internal/provider"
 	"github.com/purerdma/purerdma/test/fixture/abitest"
 	"github.com/purerdma/purerdma/uverbs"
 )
@@ -109,6 +108,5 @@ func TestPublicEnumsMatchLibibverbs(t *testing.T) {
 		abitest.Const(uverbs.GIDTypeRoCEv1, "IBV_GID_TYPE_ROCE_V1"),
 		abitest.Const(uverbs.GIDTypeRoCEv2, "IBV_GID_TYPE_ROCE_V2"),
 		abitest.Const(uverbs.GRHSize, "sizeof(struct ibv_grh)"),
-		abitest.Const(provider.SendInline, "IBV_SEND_INLINE"),
 	)
 }

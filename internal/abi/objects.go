@@ -106,6 +106,16 @@ func (c *Conn) CreateQP(init QPInit, d DriverData) (info QPInfo, err error) {
 	return info, err
 }
 
+// The bits of QPChange.Mask and the states that providers test for.
+const (
+	MaskState = 1 << 0
+	MaskQKey  = 1 << 6
+	MaskPath  = 1 << 7
+
+	StateReset = 0
+	StateRTS   = 3
+)
+
 // ModifyQP changes a queue pair. Setting its path may wait for a neighbour.
 // Brief says that this change will not.
 func (c *Conn) ModifyQP(change *QPChange, brief bool) error {

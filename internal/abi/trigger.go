@@ -1,10 +1,6 @@
 package abi
 
-import (
-	"unsafe"
-
-	"golang.org/x/sys/unix"
-)
+import "github.com/purerdma/purerdma/internal/sys"
 
 // Trigger is a data-path command that is laid out once and sent many times
 // without allocating. One goroutine at a time may use it.
@@ -33,17 +29,17 @@ func (c *Conn) Arm(cq Handle, solicitedOnly bool) *Trigger {
 }
 
 func (c *Conn) trigger(code writeCommand, req, resp []byte) *Trigger {
-	cmd := newLastingCommand(c.driver, ObjectDevice, methodInvokeWrite)
+	cmd := newCommand(c.driver, ObjectDevice, methodInvokeWrite)
 	cmd.wrapWrite(code, req, resp, DriverData{})
 	return &Trigger{c, cmd, cmd.layWrite(code, req, resp, DriverData{})}
 }
 
-// Fire sends the command. Brief says that the kernel will soon return; see fire.
+// Fire sends the command. Brief says that the kernel will soon return; see sys.Ioctl.
 func (t *Trigger) Fire(brief bool) error {
 	if settled, err := t.conn.tryWrite(brief, t.message); settled {
 		return err
 	}
-	if errno := fire(brief, unix.SYS_IOCTL, uintptr(t.conn.fd), verbsIoctl, uintptr(unsafe.Pointer(t.cmd))); errno != 0 {
+	if errno := sys.Ioctl(t.conn.fd, verbsIoctl, Address(Bytes(&t.cmd.header)), brief); errno != 0 {
 		return errno
 	}
 	return nil

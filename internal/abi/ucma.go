@@ -11,6 +11,8 @@ import (
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/purerdma/purerdma/internal/sys"
 )
 
 // CM is an open rdma_cm node: one event channel, and the way to command its
@@ -53,9 +55,6 @@ func (cm *CM) Close() error {
 // layCM lays a command out for write(), and returns the bytes to write. The
 // address of resp goes to the given offset of req.
 func (c *command) layCM(code cmCommand, req, resp []byte, offset uintptr) []byte {
-	// These wait for work in progress, or take the RTNL lock. The rest answer at
-	// once, or later by an event.
-	c.brief = code != cmDestroyID && code != cmBindIP && code != cmListen && code != cmDisconnect
 	const headerSize = unsafe.Sizeof(cmHeader{})
 	message := c.take(int(headerSize) + len(req))
 	copy(message, Bytes(&cmHeader{code, uint16(len(req)), uint16(len(resp))}))
@@ -69,7 +68,7 @@ func (c *command) layCM(code cmCommand, req, resp []byte, offset uintptr) []byte
 }
 
 func (c *command) writeCM(fd uintptr, message []byte) error {
-	return c.call(unix.SYS_WRITE, fd, uintptr(Address(message)), uintptr(len(message)))
+	return c.finish(sys.WritePinned(int(fd), Address(message), len(message), false))
 }
 
 // send sends the command that lay describes.
@@ -103,7 +102,7 @@ func explainCM(err error) error {
 // The event is handle's only until it returns. ReadEvents ends with an error, which
 // after Close is net.ErrClosed.
 func (cm *CM) ReadEvents(handle func(*CMEvent)) (err error) {
-	c := newLastingCommand(0, 0, 0)
+	c := newCommand(0, 0, 0)
 	defer c.release()
 	var event CMEvent
 	message := c.layCM(cmGetEvent, Bytes(new(uint64)), Bytes(&event), 0)

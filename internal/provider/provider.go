@@ -1,133 +1,137 @@
-// Package provider is the seam between the verbs objects and a driver's data
-// path. A provider adds its driver's data to the commands that make queues,
-// owns their mapped memory, and posts and polls on it.
+// Package provider is the seam between the verbs objects and a driver. A
+// provider adds its driver's data to the commands that make and change queues,
+// owns their memory, and posts and polls on it. The caller validates every
+// request.
 //
-// Package uverbs validates every request and serialises the calls on each
-// queue, so a provider needs no locks. It also destroys the kernel's CQs, QPs
-// and SRQs, and calls Release afterwards.
+// # Locks
+//
+// A work queue is guarded by the lock of the CQ that completes it, the lane
+// lock. The caller holds it for every method that says so, which lets Poll
+// update the queues of the QPs that it finds. Those methods must not sleep,
+// allocate or keep a pointer from their arguments, which may be on a stack. An
+// SRQ has a lock of its own, and a provider guards anything else that lanes
+// share, such as a register. Both come after the lane lock.
 package provider
 
-import "github.com/purerdma/purerdma/internal/abi"
+import (
+	"errors"
+	"sync"
 
-// Drivers holds the providers by the kernel's driver id. Each adds itself
-// when its package is initialised.
-var Drivers = map[abi.DriverID]Open{}
+	"github.com/purerdma/purerdma/internal/abi"
+)
+
+// Driver describes a provider.
+type Driver struct {
+	ID abi.DriverID
+	// Devices says in a few words what it is for.
+	Devices string
+	// SysfsFile is a file that only this driver puts in a device's sysfs
+	// directory, which has no driver id.
+	SysfsFile string
+	Open      Open
+	// Unsupported, if not nil, says why it cannot run on this architecture.
+	Unsupported error
+}
 
 // Open makes the context on an open node, and returns its async event fd.
-type Open func(conn *abi.Conn) (ctx Context, asyncFD int, err error)
+type Open func(conn *abi.Conn, host Host) (ctx Context, asyncFD int, err error)
 
-// Context makes a device's queues. A method that fails leaves nothing behind.
+// Host answers what the node alone cannot answer on every command route.
+type Host interface {
+	// IsRoCEv2 reports whether the GID at index has that type.
+	IsRoCEv2(port, index int) (bool, error)
+}
+
+// Context makes a device's objects. Its methods may sleep and run concurrently.
+// One that fails leaves nothing behind.
 type Context interface {
-	AllocPD() (abi.Handle, error)
-	CreateCQ(abi.CQInit) (CQ, abi.CQInfo, error)
-	CreateQP(abi.QPInit) (QP, abi.QPInfo, error)
-	CreateSRQ(abi.SRQInit) (SRQ, abi.SRQInfo, error)
-	CreateAH(pd abi.Handle, attr abi.AHAttr) (AH, error)
-	// Release frees what the context mapped, before its node is closed.
+	Caps() Caps
+	// Attr returns the device's limits, as far as the provider can use them.
+	Attr() abi.DeviceAttr
+	NewPD() (abi.Handle, error)
+	NewMW(pd abi.Handle, kind uint8) (abi.MWInfo, error)
+	NewAH(pd abi.Handle, attr abi.AHAttr) (AH, error)
+	NewCQ(abi.CQInit) (CQ, abi.CQInfo, error)
+	NewQP(QPInit) (QP, abi.QPInfo, error)
+	// NewSRQ is given the lock that the caller holds for PostRecv.
+	NewSRQ(init abi.SRQInit, lock *sync.Mutex) (SRQ, abi.SRQInfo, error)
+	// Destroy frees a kernel object. It gives EBUSY for an MR or a QP that a
+	// window is bound to, if the device refuses that.
+	Destroy(abi.Object, abi.Handle) error
+	// Release frees what the context mapped, after its queues were released.
 	Release()
 }
 
-// CQ is a completion ring.
+// QPInit describes a new QP, with the provider's own objects for the handles.
+type QPInit struct {
+	abi.QPInit
+	Sends, Recvs CQ
+	Shared       SRQ // nil unless HasSRQ
+}
+
+// CQ is a completion ring. All its methods need the lane lock.
 type CQ interface {
-	// Pending reports whether Poll would find a completion.
-	Pending() bool
-	// Poll moves completions into wcs and returns their number.
-	Poll(wcs []abi.WC) int
-	// Arm asks for one event on the completion channel.
-	Arm(solicitedOnly bool) error
-	// EventReceived tells of an event read from the channel.
-	EventReceived()
-	// Forget drops the completions of a QP that was destroyed or reset.
-	Forget(qpn uint32)
-	// Resize keeps the completions that are queued, and returns the new size.
-	// If it loses the ring, Arm fails until another Resize succeeds.
+	// Poll moves completions into dst, setting every field, and returns their
+	// number. It returns fewer than len(dst) only if the ring is then empty.
+	Poll(dst []Completion) int
+	// Watch returns nil if Poll would find a completion. Otherwise it returns a
+	// word of the ring that keeps the value idle until one arrives. The caller may
+	// read that word without the lock, until it calls Resize or Release.
+	Watch() (word *uint32, idle uint32)
+	// Arm asks for one event on the completion channel. events counts those that
+	// have been read for this CQ so far.
+	Arm(solicitedOnly bool, events uint32) error
+	// Resize keeps the completions that are queued, and returns the new size. It
+	// is the one method that sleeps under the lock. If it loses the ring, the CQ
+	// looks empty and Arm fails until another Resize succeeds.
 	Resize(size uint32) (uint32, error)
+	// Release frees the ring, once the kernel's CQ is destroyed or abandoned.
 	Release()
 }
+
+// The errors of a post that found too little room.
+var (
+	ErrFull = errors.New("work queue is full")
+	// ErrNeverSignaled is for a send queue that polling cannot make room in.
+	ErrNeverSignaled = errors.New("none of the requests in it is signalled, and this device frees a send's " +
+		"slot only when a later completion is polled; set SendSignaled at least once in every SendDepth requests")
+)
 
 // RecvQueue is a ring of receives.
 type RecvQueue interface {
-	// RecvRoom returns how many receives can be staged, if that is below want,
-	// and otherwise at least want.
-	RecvRoom(want int) int
-	// StageRecv writes a receive that the device does not see yet.
-	StageRecv(id uint64, sges []abi.SGE)
-	// PublishRecvs hands the staged receives to the device.
-	PublishRecvs()
+	// PostRecv posts all the requests, at least one, or with ErrFull none. It
+	// needs the lock of the receive lane, or of the SRQ.
+	PostRecv([]Recv) error
 }
 
 // QP is a send ring and, unless the QP uses an SRQ, a receive ring.
 type QP interface {
 	RecvQueue
-	// SendRoom is RecvRoom's twin.
-	SendRoom(want int) int
-	// StageSend writes a request that the device does not see yet. For an
-	// inline one it returns the place that the caller must copy the data to.
-	StageSend(*Send) (inline []byte)
-	// PublishSends hands the staged requests over with one doorbell.
-	PublishSends() error
-	// Reset tells that the QP has moved to RESET.
+	// PostSend posts all the requests, at least one, with one doorbell. With
+	// ErrFull or ErrNeverSignaled it posts none. Any other error is the
+	// doorbell's, and leaves them queued. It needs the send lane's lock.
+	PostSend([]Send) error
+	// Modify changes the kernel's QP. It may sleep, and has no lane lock. During
+	// a move to RESET nothing is posted.
+	Modify(*abi.QPChange) error
+
+	// The rest need the locks of both lanes.
+
+	// Attach lets the CQs find the QP, before anything is posted.
+	Attach()
+	// Reset drops the QP's completions and then empties its rings, after the
+	// move to RESET.
 	Reset()
-	Release()
+	// Detach drops the QP's completions and then frees its rings, once the
+	// kernel's QP is destroyed or abandoned.
+	Detach()
 }
 
 // SRQ is a shared ring of receives.
 type SRQ interface {
 	RecvQueue
 	SetLimit(limit uint32) error
+	// Release frees the ring, after the Detach of every QP that used it. It
+	// needs the SRQ's lock.
 	Release()
-}
-
-// AH is an address handle, which need not be a kernel object.
-type AH interface{ Destroy() error }
-
-// Opcode is enum ib_uverbs_wr_opcode.
-type Opcode uint32
-
-// The operations of a send queue.
-const (
-	OpWrite Opcode = iota
-	OpWriteImm
-	OpSend
-	OpSendImm
-	OpRead
-	OpCompareSwap
-	OpFetchAdd
-	OpLocalInvalidate
-	OpBindMW
-	OpSendInvalidate
-)
-
-// SendFlags is enum ib_send_flags.
-type SendFlags uint32
-
-// SendInline says that the data stands in the request itself.
-const SendInline SendFlags = 1 << 3
-
-// Send is one validated request for a send queue. Only the fields that its
-// opcode and QP type use are current.
-type Send struct {
-	ID     uint64
-	Opcode Opcode
-	Flags  SendFlags
-	Length uint32
-	SGEs   []abi.SGE
-
-	Imm              uint32 // in host order
-	InvalidateKey    uint32
-	RemoteAddr       uint64
-	RKey             uint32
-	CompareAdd, Swap uint64
-
-	AH        AH // nil unless the QP is UD
-	QPN, QKey uint32
-
-	Bind Bind
-}
-
-// Bind describes the binding of a memory window.
-type Bind struct {
-	Addr, Length         uint64
-	LKey, OldKey, NewKey uint32
-	Access               uint32
 }

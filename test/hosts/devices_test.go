@@ -4,6 +4,7 @@ import (
 	"errors"
 	"io/fs"
 	"os"
+	"slices"
 	"strings"
 	"testing"
 
@@ -11,6 +12,7 @@ import (
 
 	"github.com/purerdma/purerdma/internal/abi"
 	"github.com/purerdma/purerdma/internal/provider"
+	"github.com/purerdma/purerdma/internal/verbs"
 	"github.com/purerdma/purerdma/scm"
 	"github.com/purerdma/purerdma/test/rxe"
 	"github.com/purerdma/purerdma/uverbs"
@@ -111,7 +113,7 @@ func TestSwappedNodesLeadToTheRightDevices(t *testing.T) {
 
 func TestADriverWithNoProviderIsNamed(t *testing.T) {
 	inBox(t, nil, func(t *testing.T, links []rxe.Link) {
-		delete(provider.Drivers, abi.DriverRXE)
+		verbs.Drivers = slices.DeleteFunc(verbs.Drivers, func(d provider.Driver) bool { return d.ID == abi.DriverRXE })
 		const cause = "no provider for the driver rxe"
 		devices, err := uverbs.Devices()
 		check(t, err)

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/purerdma/purerdma/internal/abi"
+	"github.com/purerdma/purerdma/internal/verbs"
 	"github.com/purerdma/purerdma/test/rxe/internal/vm"
 )
 
@@ -90,48 +91,35 @@ type leakCheck struct {
 	atClose   []string // guarded by running
 }
 
-// running holds the checks from the outermost to the innermost, which is told of a closing device.
+// running holds the checks from the outermost to the innermost, which is charged with what closing
+// devices leave.
 var running struct {
 	sync.Mutex
 	checks []*leakCheck
 }
 
 func (c *leakCheck) begin() {
-	abi.ObserveClose(inspectClosing)
 	running.Lock()
 	defer running.Unlock()
+	chargeInnermost()
 	running.checks = append(running.checks, c)
 }
 
 func (c *leakCheck) end() []string {
 	running.Lock()
 	defer running.Unlock()
+	chargeInnermost()
 	running.checks = slices.DeleteFunc(running.checks, func(other *leakCheck) bool { return other == c })
 	return c.atClose
 }
 
-func inspectClosing(conn *abi.Conn) {
-	running.Lock()
-	defer running.Unlock()
-	if len(running.checks) == 0 {
-		return
-	}
-	c := running.checks[len(running.checks)-1]
-	if c.allowOpen {
-		return
-	}
-	for _, kind := range contextObjects {
-		own := 0
-		if kind == abi.ObjectCompChannel || kind == abi.ObjectAsyncEvent {
-			own = 1
-		}
-		switch handles, err := conn.Handles(kind); {
-		case err != nil:
-			c.atClose = append(c.atClose, fmt.Sprintf("perhaps: a closing device did not list its objects: %v", err))
-			return
-		case len(handles) > own:
-			c.atClose = append(c.atClose,
-				fmt.Sprintf("%v: %d still open when the device was closed, %s", kind, len(handles)-own, nameHandles(handles)))
+// chargeInnermost needs running's lock.
+func chargeInnermost() {
+	for kind := range verbs.LeftAtClose {
+		left := verbs.LeftAtClose[kind].Swap(0)
+		if last := len(running.checks) - 1; left > 0 && last >= 0 && !running.checks[last].allowOpen {
+			c := running.checks[last]
+			c.atClose = append(c.atClose, fmt.Sprintf("%v: %d still open when the device was closed", abi.Object(kind), left))
 		}
 	}
 }

@@ -14,11 +14,11 @@ import (
 	"github.com/vishvananda/netlink"
 
 	"github.com/purerdma/purerdma/internal/abi"
-	"github.com/purerdma/purerdma/internal/devnode"
+	"github.com/purerdma/purerdma/internal/sys"
 	"github.com/purerdma/purerdma/test/rxe/internal/vm"
 )
 
-const uverbsNodes = devnode.Dir + "/uverbs"
+const uverbsNodes = sys.NodeDir + "/uverbs"
 
 var contextObjects = []abi.Object{
 	abi.ObjectPD, abi.ObjectMR, abi.ObjectMW, abi.ObjectCQ, abi.ObjectQP, abi.ObjectSRQ, abi.ObjectAH,

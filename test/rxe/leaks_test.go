@@ -13,7 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/purerdma/purerdma/internal/abi"
-	"github.com/purerdma/purerdma/internal/devnode"
+	"github.com/purerdma/purerdma/internal/sys"
 	"github.com/purerdma/purerdma/uverbs"
 )
 
@@ -85,7 +85,7 @@ func TestLeaksHiddenByClosingTheDevice(t *testing.T) {
 			t.Error(err)
 		}
 	}
-	expectLeaks(t, sweep, eachKind(`\n%s: 1 still open when the device was closed, handles \[\d+\]`)...)
+	expectLeaks(t, sweep, eachKind(`\n%s: 1 still open when the device was closed`)...)
 	if report := judge(t, sweep, AllowOpenAtClose()); report != "" {
 		t.Errorf("with AllowOpenAtClose: %s", report)
 	}
@@ -118,19 +118,19 @@ func TestLeakedDevice(t *testing.T) {
 func TestLeakedCompletionChannel(t *testing.T) {
 	RequireGuest(t)
 	CheckLeaks(t)
-	fd := must(devnode.Open(uverbsNodes+"0", 0))
+	fd := must(sys.OpenNode(uverbsNodes+"0", 0))
 	defer unix.Close(fd)
 	conn := abi.NewConn(fd, abi.DriverRXE, false)
 	defer unix.Close(must(conn.GetContext(abi.DriverData{})))
-	defer unix.Close(must(conn.CreateCompChannel()))
-	defer unix.Close(must(conn.CreateCompChannel()))
-	expectLeaks(t, conn.BeforeClose, `completion channel: 1 still open when the device was closed`)
+	var channel int
+	expectLeaks(t, func() { channel = must(conn.CreateCompChannel()) }, `completion channel in the context of fd \d+: 1, was 0`)
+	_ = unix.Close(channel)
 }
 
 func TestLeakedCMID(t *testing.T) {
 	link := RequireGuest(t)
 	CheckLeaks(t)
-	fd := must(devnode.Open(devnode.Dir+"/rdma_cm", 0))
+	fd := must(sys.OpenNode(sys.NodeDir+"/rdma_cm", 0))
 	defer unix.Close(fd)
 	send := func(command uint32, request []byte, answerSize uint16) {
 		header := binary.NativeEndian.AppendUint32(nil, command)

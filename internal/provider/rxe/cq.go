@@ -1,6 +1,7 @@
 package rxe
 
 import (
+	"encoding/binary"
 	"fmt"
 	"sync/atomic"
 
@@ -18,7 +19,7 @@ type cq struct {
 	armAny, armSolicited *abi.Trigger
 }
 
-func (c context) CreateCQ(init abi.CQInit) (provider.CQ, abi.CQInfo, error) {
+func (c *context) NewCQ(init abi.CQInit) (provider.CQ, abi.CQInfo, error) {
 	var at mapInfo
 	info, err := c.conn.CreateCQ(init, abi.DriverData{Out: abi.Bytes(&at)})
 	if err != nil {
@@ -31,20 +32,31 @@ func (c context) CreateCQ(init abi.CQInit) (provider.CQ, abi.CQInfo, error) {
 	return q, info, nil
 }
 
-func (q *cq) Pending() bool {
-	return q.ring.header != nil && q.ring.producer() != q.ring.consumed
+// noRing is the word to watch while a resize has lost the ring.
+var noRing uint32
+
+func (q *cq) Watch() (word *uint32, idle uint32) {
+	if q.ring.header == nil {
+		return &noRing, 0
+	}
+	word = &q.ring.header.Producer
+	idle = atomic.LoadUint32(word)
+	if idle&q.ring.mask != q.ring.consumed {
+		return nil, 0
+	}
+	return word, idle
 }
 
 func (q *cq) at(index uint32) *completion { return (*completion)(q.ring.slot(index)) }
 
-func (q *cq) Poll(wcs []abi.WC) int {
+func (q *cq) Poll(dst []provider.Completion) int {
 	r := &q.ring
 	if r.header == nil {
 		return 0
 	}
 	n, end := 0, r.producer()
-	for ; n < len(wcs) && r.consumed != end; n++ {
-		wcs[n] = *q.at(r.consumed)
+	for ; n < len(dst) && r.consumed != end; n++ {
+		decode(&dst[n], q.at(r.consumed))
 		r.consumed = (r.consumed + 1) & r.mask
 	}
 	if n > 0 {
@@ -53,11 +65,25 @@ func (q *cq) Poll(wcs []abi.WC) int {
 	return n
 }
 
-// Forget closes the gaps towards the producer, because the kernel may be
-// writing beyond it and only the consumer index is ours to move.
-func (q *cq) Forget(qpn uint32) {
+func decode(c *provider.Completion, wc *completion) {
+	*c = provider.Completion{
+		ID: wc.ID, Status: provider.Status(wc.Status), QPN: wc.QPN, Op: provider.CompletionOp(wc.Opcode),
+		Flags: provider.CompletionFlags(wc.Flags), Length: int(wc.ByteLen),
+		SourceQPN: wc.SrcQPN, SourceLID: wc.SLID, ServiceLevel: wc.SL,
+		PathBits: wc.DLIDPathBits, VendorError: wc.VendorErr, PKeyIndex: wc.PKeyIndex,
+	}
+	if c.Flags&provider.HasImm != 0 {
+		c.Imm = binary.BigEndian.Uint32(wc.Ex[:])
+	} else if c.Flags&provider.HasInvalidatedKey != 0 {
+		c.InvalidatedKey = binary.NativeEndian.Uint32(wc.Ex[:])
+	}
+}
+
+// forget drops a QP's completions. It closes the gaps towards the producer, because
+// the kernel may be writing beyond it and only the consumer index is ours to move.
+func (q *cq) forget(qpn uint32) {
 	r := &q.ring
-	if !q.Pending() {
+	if r.header == nil {
 		return
 	}
 	to := r.producer()
@@ -72,7 +98,7 @@ func (q *cq) Forget(qpn uint32) {
 	atomic.StoreUint32(&r.header.Consumer, to)
 }
 
-func (q *cq) Arm(solicitedOnly bool) error {
+func (q *cq) Arm(solicitedOnly bool, _ uint32) error {
 	if q.lost != nil {
 		return fmt.Errorf("the last resize failed to %w", q.lost)
 	}
@@ -85,9 +111,6 @@ func (q *cq) Arm(solicitedOnly bool) error {
 	}
 	return (*trigger).Fire(true)
 }
-
-// EventReceived has nothing to do: rxe keeps no arm sequence number.
-func (*cq) EventReceived() {}
 
 func (q *cq) Resize(size uint32) (uint32, error) {
 	var at mapInfo

@@ -9,7 +9,7 @@ import (
 )
 
 func TestLayoutsMatchTheKernel(t *testing.T) {
-	abitest.Check(t, "rdma/rdma_user_rxe.h rdma/ib_user_verbs.h",
+	abitest.Check(t, "rdma/rdma_user_rxe.h rdma/ib_user_verbs.h infiniband/verbs.h",
 		abitest.Struct[ringHeader]("rxe_queue_buf", "Log2SlotSize=log2_elem_size index_mask Producer=producer_index Consumer=consumer_index"),
 		abitest.Struct[mapInfo]("mminfo", "offset size"),
 		abitest.Struct[createQPResp]("rxe_create_qp_resp", "Recv=rq_mi Send=sq_mi"),
@@ -31,15 +31,17 @@ func TestLayoutsMatchTheKernel(t *testing.T) {
 			"sizeof(struct rxe_resize_cq_resp) == sizeof(struct mminfo)",
 			"sizeof(struct rxe_modify_srq_cmd) == 8",
 		},
-		abitest.Const(provider.OpWrite, "IB_UVERBS_WR_RDMA_WRITE"),
-		abitest.Const(provider.OpWriteImm, "IB_UVERBS_WR_RDMA_WRITE_WITH_IMM"),
-		abitest.Const(provider.OpSend, "IB_UVERBS_WR_SEND"),
-		abitest.Const(provider.OpSendImm, "IB_UVERBS_WR_SEND_WITH_IMM"),
-		abitest.Const(provider.OpRead, "IB_UVERBS_WR_RDMA_READ"),
-		abitest.Const(provider.OpCompareSwap, "IB_UVERBS_WR_ATOMIC_CMP_AND_SWP"),
-		abitest.Const(provider.OpFetchAdd, "IB_UVERBS_WR_ATOMIC_FETCH_AND_ADD"),
-		abitest.Const(provider.OpLocalInvalidate, "IB_UVERBS_WR_LOCAL_INV"),
-		abitest.Const(provider.OpBindMW, "IB_UVERBS_WR_BIND_MW"),
-		abitest.Const(provider.OpSendInvalidate, "IB_UVERBS_WR_SEND_WITH_INV"),
+		abitest.Const(sendInline, "IBV_SEND_INLINE"),
+		abitest.Const(typeUD, "IBV_QPT_UD"),
+		abitest.Const(opcodes[provider.OpWrite], "IB_UVERBS_WR_RDMA_WRITE"),
+		abitest.Const(opcodes[provider.OpWriteImm], "IB_UVERBS_WR_RDMA_WRITE_WITH_IMM"),
+		abitest.Const(opcodes[provider.OpSend], "IB_UVERBS_WR_SEND"),
+		abitest.Const(opcodes[provider.OpSendImm], "IB_UVERBS_WR_SEND_WITH_IMM"),
+		abitest.Const(opcodes[provider.OpRead], "IB_UVERBS_WR_RDMA_READ"),
+		abitest.Const(opcodes[provider.OpCompareSwap], "IB_UVERBS_WR_ATOMIC_CMP_AND_SWP"),
+		abitest.Const(opcodes[provider.OpFetchAdd], "IB_UVERBS_WR_ATOMIC_FETCH_AND_ADD"),
+		abitest.Const(opcodes[provider.OpLocalInvalidate], "IB_UVERBS_WR_LOCAL_INV"),
+		abitest.Const(opcodes[provider.OpBindMW], "IB_UVERBS_WR_BIND_MW"),
+		abitest.Const(opcodes[provider.OpSendInvalidate], "IB_UVERBS_WR_SEND_WITH_INV"),
 	)
 }

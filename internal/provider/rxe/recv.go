@@ -1,6 +1,8 @@
 package rxe
 
 import (
+	"sync"
+
 	"github.com/purerdma/purerdma/internal/abi"
 	"github.com/purerdma/purerdma/internal/provider"
 )
@@ -8,17 +10,17 @@ import (
 // recvQueue is the receive ring of a QP or an SRQ. It needs no doorbell.
 type recvQueue struct{ recv ring }
 
-func (q *recvQueue) RecvRoom(want int) int { return q.recv.room(want) }
-func (q *recvQueue) PublishRecvs()         { q.recv.publish() }
-
-func (q *recvQueue) StageRecv(id uint64, sges []abi.SGE) {
-	var length uint32
-	for i := range sges {
-		length += sges[i].Length
+func (q *recvQueue) PostRecv(requests []provider.Recv) error {
+	if !q.recv.fits(len(requests)) {
+		return provider.ErrFull
 	}
-	wqe := (*recvWQE)(q.recv.stage())
-	*wqe = recvWQE{ID: id, NumSGE: uint32(len(sges)), DMA: dmaInfo{Length: length, Residue: length}}
-	putSGEs(&wqe.DMA, sges)
+	for i := range requests {
+		wqe := (*recvWQE)(q.recv.stage())
+		*wqe = recvWQE{ID: requests[i].ID, NumSGE: uint32(len(requests[i].SGEs))}
+		putSGEs(&wqe.DMA, requests[i].SGEs)
+	}
+	q.recv.publish()
+	return nil
 }
 
 type srq struct {
@@ -27,7 +29,7 @@ type srq struct {
 	handle abi.Handle
 }
 
-func (c context) CreateSRQ(init abi.SRQInit) (provider.SRQ, abi.SRQInfo, error) {
+func (c *context) NewSRQ(init abi.SRQInit, _ *sync.Mutex) (provider.SRQ, abi.SRQInfo, error) {
 	var resp createSRQResp
 	info, err := c.conn.CreateSRQ(init, abi.DriverData{Out: abi.Bytes(&resp)})
 	if err != nil {

@@ -4,9 +4,8 @@ import (
 	"sync/atomic"
 	"unsafe"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/purerdma/purerdma/internal/abi"
+	"github.com/purerdma/purerdma/internal/sys"
 )
 
 // ring is a queue shared with the kernel. Indices are stored masked, equal
@@ -43,7 +42,7 @@ func (r *ring) open(conn *abi.Conn, at mapInfo) error {
 
 func (r *ring) close() {
 	if r.mapping != nil {
-		_ = unix.Munmap(r.mapping) // fails only for a range that is not a mapping
+		sys.Unmap(r.mapping)
 		*r = ring{}
 	}
 }
@@ -61,12 +60,12 @@ func (r *ring) resync() {
 	}
 }
 
-func (r *ring) room(want int) int {
-	if free := int((r.consumed - r.next - 1) & r.mask); free >= want {
-		return free
+// fits reports whether n slots are free.
+func (r *ring) fits(n int) bool {
+	if int((r.consumed-r.next-1)&r.mask) < n {
+		r.consumed = r.consumer()
 	}
-	r.consumed = r.consumer()
-	return int((r.consumed - r.next - 1) & r.mask)
+	return int((r.consumed-r.next-1)&r.mask) >= n
 }
 
 // stage returns the next free slot.
@@ -78,11 +77,13 @@ func (r *ring) stage() unsafe.Pointer {
 
 func (r *ring) publish() { atomic.StoreUint32(&r.header.Producer, r.next) }
 
-// putSGEs writes sges behind dma.
+// putSGEs writes sges behind dma, which is zero, and their length into it.
 func putSGEs(dma *dmaInfo, sges []abi.SGE) {
 	dma.NumSGE = uint32(len(sges))
 	list := unsafe.Add(unsafe.Pointer(dma), unsafe.Sizeof(*dma))
 	for i := range sges {
 		*(*abi.SGE)(unsafe.Add(list, uintptr(i)*unsafe.Sizeof(sges[i]))) = sges[i]
+		dma.Length += sges[i].Length
 	}
+	dma.Residue = dma.Length
 }

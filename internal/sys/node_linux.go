@@ -1,6 +1,4 @@
-// Package devnode finds and opens the nodes in /dev/infiniband, and says what
-// to do about one that cannot be opened.
-package devnode
+package sys
 
 import (
 	"fmt"
@@ -11,96 +9,98 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Dir holds the RDMA device nodes.
-const Dir = "/dev/infiniband"
-
-// List returns the device number of each node in Dir, by name.
-func List() map[string]uint64 {
+// ListNodes returns the device number of each node in NodeDir, by name.
+func ListNodes() map[string]uint64 {
 	nodes := map[string]uint64{}
-	entries, _ := os.ReadDir(Dir) // no directory, no nodes
+	entries, _ := os.ReadDir(NodeDir) // no directory, no nodes
 	for _, entry := range entries {
-		if number, ok := numberOf(filepath.Join(Dir, entry.Name())); ok {
+		if number, ok := numberAt(filepath.Join(NodeDir, entry.Name())); ok {
 			nodes[entry.Name()] = number
 		}
 	}
 	return nodes
 }
 
-func numberOf(path string) (uint64, bool) {
+func numberAt(path string) (uint64, bool) {
 	var st unix.Stat_t
 	if unix.Stat(path, &st) != nil || st.Mode&unix.S_IFMT != unix.S_IFCHR {
 		return 0, false
 	}
-	return st.Rdev, true
+	return uint64(st.Rdev), true //nolint:unconvert // it has 32 bits on MIPS
 }
 
-// Find returns the path of the node that the kernel calls name. A container
+// NodeNumber returns the device number of a major and a minor number.
+func NodeNumber(major, minor uint32) uint64 { return unix.Mkdev(major, minor) }
+
+// FindNode returns the path of the node that the kernel calls name. A container
 // may have been given it under another name, so the number decides.
-func Find(name string, number uint64) string {
-	usual := filepath.Join(Dir, name)
-	if n, ok := numberOf(usual); ok && n == number {
+func FindNode(name string, number uint64) string {
+	usual := filepath.Join(NodeDir, name)
+	if n, ok := numberAt(usual); ok && n == number {
 		return usual
 	}
-	for other, n := range List() {
+	for other, n := range ListNodes() {
 		if n == number {
-			return filepath.Join(Dir, other)
+			return filepath.Join(NodeDir, other)
 		}
 	}
 	return usual
 }
 
-// Open opens a node close-on-exec. Unless number is zero, a node with another
+// OpenNode opens a node close-on-exec. Unless number is zero, a node with another
 // device number counts as missing, as does anything that is no character device.
-func Open(path string, number uint64) (int, error) {
+func OpenNode(path string, number uint64) (int, error) {
 	var st unix.Stat_t
-	switch err := unix.Stat(path, &st); {
+	err := unix.Stat(path, &st)
+	found := uint64(st.Rdev) //nolint:unconvert // it has 32 bits on MIPS
+	switch {
 	case err == unix.ENOENT, err == unix.ENOTDIR:
-		return -1, missing(path, "", number)
+		return -1, missingNode(path, "", number)
 	case err == unix.EACCES:
 		dir := filepath.Dir(path)
 		_ = unix.Stat(dir, &st) // if the fault lies higher up, this shows as mode 0000
 		return -1, fmt.Errorf("%s: %w: uid %d may not search %s; run `chmod 755 %s`",
-			path, err, os.Geteuid(), describe(dir, &st), dir)
+			path, err, os.Geteuid(), describeFile(dir, &st), dir)
 	case err != nil:
 		return -1, &fs.PathError{Op: "stat", Path: path, Err: err}
 	case st.Mode&unix.S_IFMT != unix.S_IFCHR:
-		return -1, missing(path, "is not a character device", number)
-	case number != 0 && st.Rdev != number:
-		return -1, missing(path, "is the node of "+numbers(st.Rdev)+", not of "+numbers(number), number)
+		return -1, missingNode(path, "is not a character device", number)
+	case number != 0 && found != number:
+		return -1, missingNode(path, "is the node of "+majorMinor(found)+", not of "+majorMinor(number), number)
 	}
 	fd, err := unix.Open(path, unix.O_RDWR|unix.O_CLOEXEC, 0)
 	switch err {
 	case nil:
 		return fd, nil
 	case unix.ENOENT:
-		return -1, missing(path, "", number)
+		return -1, missingNode(path, "", number)
 	case unix.ENXIO:
-		return -1, missing(path, "is the node of "+numbers(st.Rdev)+", a device that is gone", 0)
+		return -1, missingNode(path, "is the node of "+majorMinor(found)+", a device that is gone", 0)
 	case unix.EACCES, unix.EPERM:
-		return -1, fmt.Errorf("%s as uid %d: %w; %s", describe(path, &st), os.Geteuid(), err, permit(path, &st, err))
+		return -1, fmt.Errorf("%s as uid %d: %w; %s", describeFile(path, &st), os.Geteuid(), err, accessRemedy(path, &st, err))
 	}
 	return -1, &fs.PathError{Op: "open", Path: path, Err: err}
 }
 
-func numbers(number uint64) string {
+func majorMinor(number uint64) string {
 	return fmt.Sprintf("%d:%d", unix.Major(number), unix.Minor(number))
 }
 
-func describe(path string, st *unix.Stat_t) string {
+func describeFile(path string, st *unix.Stat_t) string {
 	return fmt.Sprintf("%s (mode %04o, owner %d:%d)", path, st.Mode&0o7777, st.Uid, st.Gid)
 }
 
-// missingError is ENOENT without its text, which is untrue of an impostor.
-type missingError string
+// missingNodeError is ENOENT without its text, which is untrue of a wrong file at the path.
+type missingNodeError string
 
-func (e missingError) Error() string { return string(e) }
-func (missingError) Unwrap() error   { return unix.ENOENT }
+func (e missingNodeError) Error() string { return string(e) }
+func (missingNodeError) Unwrap() error   { return unix.ENOENT }
 
-// missing describes a node that is absent, or else what is at its path.
-func missing(path, impostor string, number uint64) error {
+// missingNode describes a node that is absent, or else what is at its path.
+func missingNode(path, wrongFile string, number uint64) error {
 	text := path + " does not exist; "
-	if impostor != "" {
-		text = path + " " + impostor + "; remove it, then "
+	if wrongFile != "" {
+		text = path + " " + wrongFile + "; remove it, then "
 	}
 	text += fmt.Sprintf("pass the node into the container with `--device %s`", path)
 	if number != 0 {
@@ -110,12 +110,12 @@ func missing(path, impostor string, number uint64) error {
 		}
 		text += fmt.Sprintf(", or make it with `%smknod -m 666 %s c %d %d`", mkdir, path, unix.Major(number), unix.Minor(number))
 	}
-	return missingError(text)
+	return missingNodeError(text)
 }
 
-// permit returns the remedy for a refused open. Four things refuse one, and
+// accessRemedy returns the remedy for a refused open. Four things refuse one, and
 // three of them with the same errno.
-func permit(path string, st *unix.Stat_t, err error) string {
+func accessRemedy(path string, st *unix.Stat_t, err error) string {
 	var mount unix.Statfs_t
 	switch {
 	case err == unix.EPERM:
