@@ -7,11 +7,12 @@ import (
 
 	"github.com/purerdma/purerdma/internal/abi"
 	"github.com/purerdma/purerdma/internal/provider"
+	"github.com/purerdma/purerdma/internal/provider/mlx5"
 	"github.com/purerdma/purerdma/internal/provider/rxe"
 )
 
 // Drivers lists the providers.
-var Drivers = []provider.Driver{rxe.Driver}
+var Drivers = []provider.Driver{mlx5.Driver, rxe.Driver}
 
 // The advice for a host that has no device of its own.
 const (

@@ -102,7 +102,7 @@ func (d *device) publish() error {
 		}),
 		writeFiles(filepath.Join(sysDevices, d.name), map[string]string{
 			"node_type": "1: CA", "node_guid": guid, "sys_image_guid": guid, "node_desc": "ConnectX software model",
-			"fw_ver": firmwareText, "board_id": "MODEL", "hca_type": fmt.Sprintf("MT%d", d.partID()),
+			"fw_ver": firmwareText, "reg_pages": "0", "board_id": "MODEL", "hca_type": fmt.Sprintf("MT%d", d.partID()),
 			"device/modalias": modalias, "device/vendor": "0x15b3", "device/device": fmt.Sprintf("%#x", d.partID()),
 		}))
 	for _, p := range d.ports {

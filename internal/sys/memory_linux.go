@@ -1,0 +1,24 @@
+package sys
+
+import "golang.org/x/sys/unix"
+
+// MapForDevice maps zeroed private memory for the kernel to pin. A forked child
+// does not get it: on kernels before 5.12 a write after the fork would move the
+// parent to a copy, and leave the device with the old page.
+func MapForDevice(size int) ([]byte, error) {
+	b, err := unix.Mmap(-1, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
+	if err != nil {
+		return nil, err
+	}
+	err = unix.Madvise(b, unix.MADV_DONTFORK)
+	if err != nil {
+		Unmap(b)
+		return nil, err
+	}
+	return b, nil
+}
+
+// MapRegisters maps a device's registers, which are only to be written.
+func MapRegisters(fd int, offset uint64, size int) ([]byte, error) {
+	return unix.Mmap(fd, int64(offset), size, unix.PROT_WRITE, unix.MAP_SHARED)
+}
