@@ -9,7 +9,7 @@ for kernel in $KERNELS; do
 	[ -n "$packages" ] || break
 	echo "== kernel $kernel: go test $*"
 	# shellcheck disable=SC2086
-	PURERDMA_STRICT=1 PURERDMA_KERNEL=$kernel go test -count=1 "$@" $packages || failed="$failed $kernel"
+	PURERDMA_STRICT=1 bin/rxe-guest share -kernel "$kernel" go test -count=1 "$@" $packages || failed="$failed $kernel"
 	# shellcheck disable=SC2086
 	packages=$(go list -test -f '{{.ImportPath}} {{join .Deps " "}} ' $packages | sed -n 's|^\([^ ]*\)\.test .*/purerdma/test/rxe .*|\1|p')
 done

@@ -32,6 +32,11 @@ func TestMain(m *testing.M) {
 			fmt.Fprintln(os.Stderr, err)
 			os.Exit(1)
 		}
+	default:
+		// A shared guest may hold the copies that an earlier run installed.
+		for _, program := range []string{testProgram, command} {
+			_ = os.Remove(filepath.Join(memory, program))
+		}
 	}
 	rxe.Main(m)
 }

@@ -16,6 +16,7 @@
 //
 // With neither, the tests that need a device skip. PURERDMA_STRICT=1 makes them fail instead.
 // PURERDMA_KERNEL chooses the guest's kernel (6.1, 6.12 or a path), and the guest over a local device.
+// Each package boots a guest of its own, unless go test runs under `rxe-guest share`.
 package rxe
 
 import (
@@ -64,7 +65,11 @@ func Main(m *testing.M, options ...Option) {
 	}
 	if vm.Inside() {
 		connectPeer()
-		os.Exit(m.Run())
+		status := m.Run()
+		if status == 0 {
+			releasePeer()
+		}
+		os.Exit(status)
 	}
 
 	job := vm.Job{Stdout: os.Stdout, Stderr: os.Stderr}
@@ -126,6 +131,9 @@ func runInGuest(job *vm.Job) (status int, err error) {
 	timeout, _ := time.ParseDuration(flagValue("test.timeout"))
 	if timeout > 0 && flagValue("test.bench") == "" && flagValue("test.fuzz") == "" {
 		job.Timeout = timeout + 30*time.Second
+	}
+	if socket := os.Getenv(vm.SharedEnv); socket != "" {
+		return job.RunShared(socket)
 	}
 	return job.Run()
 }

@@ -3,6 +3,7 @@ package rxe
 import (
 	"context"
 	"errors"
+	"fmt"
 	"os"
 	"sync"
 	"testing"
@@ -30,6 +31,18 @@ func connectPeer() {
 		return
 	}
 	otherGuest.client = remote.NewClient(port)
+}
+
+// releasePeer leaves the second guest ready for the next package, which a shared guest may run.
+func releasePeer() {
+	if otherGuest.client == nil {
+		return
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), processPatience)
+	defer cancel()
+	if err := otherGuest.client.End(ctx); err != nil {
+		exit(fmt.Errorf("leaving the second guest: %w", err))
+	}
 }
 
 // A Peer is a second guest and the wire to it. Processes there are controlled over a separate

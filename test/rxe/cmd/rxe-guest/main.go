@@ -17,16 +17,20 @@ import (
 
 const usage = `usage: rxe-guest prepare [flags]
        rxe-guest run [flags] PROGRAM [ARGUMENT...]
+       rxe-guest share [-kernel SERIES] PROGRAM [ARGUMENT...]
 
 prepare downloads a kernel into the user's cache. It installs nothing and needs no root.
 run does the same, boots the kernel with the device rxe0, and runs PROGRAM there as root.
 The guest sees this machine's files, cannot change them, and has no network to the outside.
+share runs PROGRAM, such as go test, on this machine. The test binaries under it that
+call rxe.Main take turns in one guest, in place of booting one each.
 The exit status is PROGRAM's, or 125 if the guest failed.
 
 Examples:
   rxe-guest prepare -kernel 6.1
   rxe-guest run ibv_devinfo -v
   rxe-guest run -out report.txt sh -c 'rdma link >report.txt'
+  rxe-guest share go test -p 1 ./...
   GOARCH=arm64 go test -exec 'rxe-guest run -arch arm64' ./...
 
 Flags:
@@ -57,12 +61,17 @@ func main() {
 		_ = flags.Parse(flags.Args()[1:])
 	}
 	job.Args = flags.Args()
-	if valid := verb == "prepare" && len(job.Args) == 0 || verb == "run" && len(job.Args) > 0; !valid {
+	valid := map[string]bool{
+		"prepare": len(job.Args) == 0,
+		"run":     len(job.Args) > 0,
+		"share":   len(job.Args) > 0 && *arch == runtime.GOARCH && job.Timeout == 0 && job.Outputs == nil,
+	}
+	if !valid[verb] {
 		flags.Usage()
 		os.Exit(exitUsage)
 	}
 
-	status, err := run(&job, *kernel, *arch)
+	status, err := run(&job, *kernel, *arch, verb == "share")
 	if err != nil {
 		fmt.Fprintln(os.Stderr, "rxe-guest:", err)
 		status = exitGuestFailed
@@ -71,7 +80,7 @@ func main() {
 }
 
 // run prepares the guest, and runs the job if it has a program.
-func run(job *vm.Job, kernel, arch string) (status int, err error) {
+func run(job *vm.Job, kernel, arch string, shared bool) (status int, err error) {
 	if job.Image, err = image.Choose(kernel, arch); err != nil {
 		return 0, err
 	}
@@ -83,6 +92,9 @@ func run(job *vm.Job, kernel, arch string) (status int, err error) {
 	}
 	if job.Agent, err = os.Executable(); err != nil {
 		return 0, err
+	}
+	if shared {
+		return share(job)
 	}
 	if job.Image.Arch != runtime.GOARCH {
 		dir, err := os.MkdirTemp("", "rxe-guest-")

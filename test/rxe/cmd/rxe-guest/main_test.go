@@ -29,12 +29,16 @@ func TestMain(m *testing.M) {
 	if out, err := exec.Command("go", "build", "-buildvcs=false", "-o", rxeGuest, ".").CombinedOutput(); err != nil {
 		panic(fmt.Sprintf("%v\n%s", err, out))
 	}
+	_ = os.Unsetenv(vm.SharedEnv) // these tests boot their own guests
 	m.Run()
 }
 
 // requireImage is rxe.Require for these tests, which stay on the host and boot their own guests.
 func requireImage(t *testing.T) {
 	t.Helper()
+	if testing.Short() {
+		t.Skip("boots guests of its own, and so runs in the full matrix")
+	}
 	im, err := image.Choose("", "")
 	if err == nil {
 		err = vm.Check(im)
@@ -48,7 +52,7 @@ func requireImage(t *testing.T) {
 }
 
 // expect runs cmd, and checks its exit status and that its output has every wanted piece.
-func expect(t *testing.T, cmd *exec.Cmd, wantStatus int, want ...string) {
+func expect(t *testing.T, cmd *exec.Cmd, wantStatus int, want ...string) string {
 	t.Helper()
 	out, err := cmd.CombinedOutput()
 	if cmd.ProcessState == nil {
@@ -65,6 +69,7 @@ func expect(t *testing.T, cmd *exec.Cmd, wantStatus int, want ...string) {
 	if t.Failed() {
 		t.Fatalf("%v printed:\n%s", cmd, out)
 	}
+	return string(out)
 }
 
 func expectFile(t *testing.T, path, want string) {
@@ -157,6 +162,8 @@ func TestBadArgumentsAreNamed(t *testing.T) {
 	}{
 		{"", 2, "usage:"},
 		{"run", 2, "usage:"},
+		{"share", 2, "usage:"},
+		{"share -timeout 1s true", 2, "usage:"},
 		{"boot", 2, "usage:"},
 		{"prepare extra", 2, "usage:"},
 		{"prepare -arch mips", 125, "no guest for mips"},

@@ -43,7 +43,7 @@ func TestAnotherModulesTestsRunInTheGuest(t *testing.T) {
 	dir, goCommand := scratchModule(t)
 	expect(t, goCommand("run", "github.com/purerdma/purerdma/test/rxe/cmd/rxe-guest", "prepare"), 0)
 
-	cmd := goCommand("test", "-p=2", "-v", "-run=Chosen", "-coverprofile=cover.out", "./...", "-word", "two words")
+	cmd := goCommand("test", "-p=2", "-v", "-run=Chosen", "-coverprofile=cover.out", "./failing", "./passing", "-word", "two words")
 	cmd.Env = append(cmd.Env, "PURERDMA_STRICT=1")
 	expect(t, cmd, 1,
 		`rxe0 "two words" "from the host\n" 42`, "ok  \tscratch/passing", "coverage: 100.0%",

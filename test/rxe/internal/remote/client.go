@@ -112,6 +112,25 @@ func (c *Client) Collect(ctx context.Context, paths []string) ([]File, error) {
 	return e.Files, err
 }
 
+// DropFileCaches makes the guest forget what it has read of the host's files.
+func (c *Client) DropFileCaches(ctx context.Context) error {
+	_, err := c.call(ctx, request{Op: opDropFileCaches}, nil)
+	return err
+}
+
+// End leaves the server ready for another Client on the same stream. All processes must have ended.
+// A Client that was never used writes nothing.
+func (c *Client) End(ctx context.Context) error {
+	c.mu.Lock()
+	used := c.lastID > 0
+	c.mu.Unlock()
+	if !used {
+		return nil
+	}
+	_, err := c.call(ctx, request{Op: opEnd}, nil)
+	return err
+}
+
 // Start runs a command. A write to stdout or stderr that blocks holds up the whole client.
 func (c *Client) Start(ctx context.Context, command Command, stdout, stderr io.Writer) (*Process, error) {
 	p := &Process{client: c, stdout: stdout, stderr: stderr, exited: make(chan struct{})}

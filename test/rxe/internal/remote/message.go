@@ -36,6 +36,8 @@ const (
 	opSignal
 	opWire
 	opCollect
+	opDropFileCaches
+	opEnd
 )
 
 // A request gets one reply with the same ID. A process is known by the ID that started it.

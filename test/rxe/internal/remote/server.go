@@ -29,7 +29,8 @@ type Server struct {
 	wire   softroce.WireEnd
 }
 
-// Serve returns when the stream has ended and the requests under way are done.
+// Serve returns when the requests under way are done: with nil after [Client.End], when another
+// Client may use the stream, and with an error when the stream has ended.
 func (s *Server) Serve(stream io.ReadWriter) error {
 	s.out, s.children = newSender[event](stream), map[int]*child{}
 	var handlers sync.WaitGroup
@@ -38,6 +39,9 @@ func (s *Server) Serve(stream io.ReadWriter) error {
 		var r request
 		if err := decoder.Decode(&r); err != nil {
 			return err
+		}
+		if r.Op == opEnd {
+			return s.out.send(event{ID: r.ID})
 		}
 		handlers.Go(func() {
 			reply, err := s.handle(r)
@@ -75,6 +79,11 @@ func (s *Server) handle(r request) (reply event, err error) {
 		reply.Device, err = s.setWire(r.Wire)
 	case opCollect:
 		reply.Files, err = s.collect(r.Paths)
+	case opDropFileCaches:
+		// The first frees the overlay's entries, which hold those of the host's files.
+		for range 2 {
+			err = errors.Join(err, os.WriteFile("/proc/sys/vm/drop_caches", []byte("2"), 0))
+		}
 	}
 	return reply, err
 }

@@ -63,6 +63,7 @@ func serve(s side) error {
 			return err
 		}
 	}
+	fmt.Println(agentReady)
 	port, err := openPort(controlPort)
 	for deadline := time.Now().Add(silence); errors.Is(err, os.ErrNotExist) && time.Now().Before(deadline); {
 		time.Sleep(5 * time.Millisecond)
@@ -72,7 +73,10 @@ func serve(s side) error {
 		return err
 	}
 	server := remote.Server{Cgroups: Cgroups, Written: guestDir + "/written"}
-	return server.Serve(port)
+	for err == nil {
+		err = server.Serve(port)
+	}
+	return err
 }
 
 func setUpFiles() error {

@@ -23,6 +23,9 @@ mount -t proc proc proc
 mount -t sysfs sysfs sys
 mount -t devtmpfs dev dev
 mount -t cgroup2 cgroup2 sys/fs/cgroup
+for cpu in sys/devices/system/cpu/cpu[1-9]*/online; do
+	[ ! -e "$cpu" ] || echo 1 >"$cpu"
+done
 mkdir .guest
 cp /bin/sh /memory/busybox
 mount -o move /memory .guest

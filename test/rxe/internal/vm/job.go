@@ -7,25 +7,15 @@ package vm
 import (
 	"context"
 	"errors"
-	"fmt"
 	"io"
 	"os"
 	"os/signal"
 	"path/filepath"
-	"slices"
-	"strings"
 	"syscall"
 	"time"
 
 	"github.com/purerdma/purerdma/test/rxe/internal/image"
 	"github.com/purerdma/purerdma/test/rxe/internal/remote"
-)
-
-const (
-	// BootTime is how long a guest may take to come up, on a machine that may be booting many.
-	BootTime = 3 * time.Minute
-	// silence is how long a running guest may take to answer.
-	silence = time.Minute
 )
 
 // A Job is a program to run in a guest, in this process's directory and environment.
@@ -43,98 +33,64 @@ type Job struct {
 	Stdout, Stderr *os.File
 }
 
-// Run returns the program's exit status. It is an error if a kernel oopses or hangs, whatever the
-// program makes of that.
-func (j *Job) Run() (status int, err error) {
-	control, err := newSocketPair()
-	if err != nil {
-		return 0, err
-	}
-	defer control.close()
-
-	var machines []*machine
-	defer func() {
-		failed := err != nil
-		for _, m := range machines {
-			err = errors.Join(m.console.report(j.Stderr, failed), err)
-		}
-	}()
-
-	ports := map[string]*os.File{controlPort: control.far}
-	var wire *os.File
-	if j.TwoHosts {
-		p, peerErr := j.awaitPeer()
-		if peerErr != nil {
-			return 0, peerErr
-		}
-		ports[peerPort], wire = p.control.near, p.wire.near
-		defer func() {
-			m, peerErr := p.stop()
-			if err = errors.Join(err, peerErr); m != nil {
-				machines = append(machines, m)
-			}
-		}()
-	}
-	m, err := j.boot(mainSide, ports, wire)
-	if err != nil {
-		return 0, err
-	}
-	machines = append(machines, m)
-	defer m.stop()
-	_ = control.far.Close()
-	return j.supervise(remote.NewClient(control.near))
+// A task is a Job's program, with nothing left that depends on the process that made it.
+type task struct {
+	Command remote.Command
+	Outputs []string // absolute, and without symbolic links
+	Timeout time.Duration
 }
 
-func (j *Job) supervise(guest *remote.Client) (int, error) {
-	ctx, cancel := context.WithCancelCause(context.Background())
-	defer cancel(nil)
-	if err := ping(ctx, guest, BootTime); err != nil {
-		return 0, fmt.Errorf("booting kernel %s: %w", j.Image.Source, err)
-	}
-	stdout, stderr := &output{file: j.Stdout}, &output{file: j.Stderr}
-	go func() { cancel(watch(ctx, guest, stdout, stderr)) }()
-	if j.Timeout > 0 {
-		timer := time.AfterFunc(j.Timeout, func() { cancel(fmt.Errorf("the guest hangs: its program has not ended after %v", j.Timeout)) })
-		defer timer.Stop()
-	}
+// streams connect a task to the process that asked for it.
+type streams struct {
+	stdin          io.Reader
+	stdout, stderr *os.File
+	// forwardSignals returns when ctx ends, or earlier.
+	forwardSignals func(ctx context.Context, send func(syscall.Signal))
+}
 
+// Run boots a guest for the program, and returns the program's exit status. It is an error if a
+// kernel oopses or hangs, whatever the program makes of that.
+func (j *Job) Run() (status int, err error) {
+	t, err := j.task()
+	if err != nil {
+		return 0, err
+	}
+	g, err := j.start(j.Stderr)
+	if err != nil {
+		return 0, err
+	}
+	status, err = g.run(t, streams{j.Stdin, j.Stdout, j.Stderr, forwardSignal})
+	return status, g.stop(j.Stderr, err)
+}
+
+func (j *Job) task() (task, error) {
 	dir, err := os.Getwd()
 	if err != nil {
-		return 0, err
+		return task{}, err
 	}
-	command := remote.Command{Args: j.Args, Env: environment(), Dir: dir, Combined: sameFile(j.Stdout, j.Stderr)}
-	process, err := guest.Start(ctx, command, stdout, stderr)
-	if err != nil {
-		return 0, err
+	t := task{
+		Command: remote.Command{Args: j.Args, Env: environment(), Dir: dir, Combined: sameFile(j.Stdout, j.Stderr)},
+		Timeout: j.Timeout,
 	}
-	go func() {
-		if j.Stdin != nil {
-			_, _ = io.Copy(process, j.Stdin)
+	for _, path := range j.Outputs {
+		root, err := realPath(path)
+		if err != nil {
+			return task{}, err
 		}
-		_ = process.Close()
-	}()
-	go forwardSignals(ctx, process)
-	status, err := process.Wait(ctx)
-	if err != nil {
-		return 0, err
+		t.Outputs = append(t.Outputs, root)
 	}
-	return status, j.copyBack(ctx, guest)
+	return t, nil
 }
 
-func ping(ctx context.Context, guest *remote.Client, limit time.Duration) error {
-	ctx, cancel := context.WithTimeoutCause(ctx, limit, fmt.Errorf("silent for %v", limit))
-	defer cancel()
-	return guest.Ping(ctx)
-}
-
-func forwardSignals(ctx context.Context, process *remote.Process) {
+// forwardSignal passes on the first signal that this process gets. A second one takes its usual
+// course, and the guest dies with this process.
+func forwardSignal(ctx context.Context, send func(syscall.Signal)) {
 	signals := make(chan os.Signal, 1)
 	signal.Notify(signals, syscall.SIGINT, syscall.SIGTERM, syscall.SIGQUIT)
 	defer signal.Stop(signals)
-	// A second signal takes its usual course, and the guest dies with this process.
 	select {
 	case s := <-signals:
-		_ = process.Signal(ctx, s.(syscall.Signal))
+		send(s.(syscall.Signal))
 	case <-ctx.Done():
 	}
 }
@@ -148,31 +104,6 @@ func sameFile(a, b *os.File) bool {
 	infoA, errA := a.Stat()
 	infoB, errB := b.Stat()
 	return errA == nil && errB == nil && os.SameFile(infoA, infoB)
-}
-
-func (j *Job) copyBack(ctx context.Context, guest *remote.Client) error {
-	var roots []string
-	for _, path := range j.Outputs {
-		root, err := realPath(path)
-		if err != nil {
-			return err
-		}
-		roots = append(roots, root)
-	}
-	files, err := guest.Collect(ctx, roots)
-	if err != nil {
-		return fmt.Errorf("fetching the guest's files: %w", err)
-	}
-	for _, file := range files {
-		path := filepath.Clean(file.Path)
-		if !slices.ContainsFunc(roots, func(root string) bool { return strings.HasPrefix(path+"/", strings.TrimSuffix(root, "/")+"/") }) {
-			return fmt.Errorf("the guest sent %s, which was not asked for", path)
-		}
-		if err := errors.Join(os.MkdirAll(filepath.Dir(path), 0o777), os.WriteFile(path, file.Data, 0o666)); err != nil {
-			return err
-		}
-	}
-	return nil
 }
 
 // realPath resolves the links in as much of path as exists.

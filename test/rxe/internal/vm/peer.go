@@ -2,7 +2,9 @@ package vm
 
 import (
 	"errors"
+	"io"
 	"os"
+	"sync/atomic"
 
 	"golang.org/x/sys/unix"
 )
@@ -11,12 +13,12 @@ import (
 // two-host test does not pay for it.
 type peer struct {
 	control, wire socketPair
-	booted        chan struct{}
-	machine       *machine
-	err           error
+	machine       atomic.Pointer[machine] // nil if it never ran
+	stopping      chan struct{}
+	stopped       chan error
 }
 
-func (j *Job) awaitPeer() (*peer, error) {
+func (j *Job) awaitPeer(log io.Writer) (*peer, error) {
 	control, err := newSocketPair()
 	if err != nil {
 		return nil, err
@@ -26,32 +28,49 @@ func (j *Job) awaitPeer() (*peer, error) {
 		control.close()
 		return nil, err
 	}
-	p := &peer{control: control, wire: wire, booted: make(chan struct{})}
+	p := &peer{control: control, wire: wire, stopping: make(chan struct{}), stopped: make(chan error, 1)}
 	go func() {
-		defer close(p.booted)
 		defer p.control.far.Close() // so that the first guest notices when QEMU ends
-		for {
-			n, _, err := unix.Recvfrom(int(p.control.far.Fd()), make([]byte, 1), unix.MSG_PEEK)
-			if n > 0 {
-				p.machine, p.err = j.boot(peerSide, map[string]*os.File{controlPort: p.control.far}, p.wire.far)
-			}
-			if !errors.Is(err, unix.EINTR) {
-				return
-			}
-		}
+		p.stopped <- p.run(j, log)
 	}()
 	return p, nil
 }
 
-// stop must follow the end of the first guest. It returns the peer's machine, if it ever ran.
-func (p *peer) stop() (*machine, error) {
-	_ = p.control.near.Close()
-	<-p.booted
-	p.wire.close()
-	if p.machine != nil {
-		p.machine.stop()
+// run returns when the machine has ended, or will never be asked for.
+func (p *peer) run(j *Job, log io.Writer) error {
+	n, err := 0, error(unix.EINTR)
+	for errors.Is(err, unix.EINTR) {
+		n, _, err = unix.Recvfrom(int(p.control.far.Fd()), make([]byte, 1), unix.MSG_PEEK)
 	}
-	return p.machine, p.err
+	if n <= 0 {
+		return nil
+	}
+	for attempt := 1; ; attempt++ {
+		m, err := j.boot(peerSide, map[string]*os.File{controlPort: p.control.far}, p.wire.far)
+		if err != nil {
+			return err
+		}
+		p.machine.Store(m)
+		select {
+		case <-m.ended:
+		case <-p.stopping:
+			m.stop()
+			return nil
+		}
+		if attempt == bootAttempts || !m.console.killedWhileBooting() {
+			return nil
+		}
+		// QEMU reads the socket only once the agent has opened its port, so the request is still there.
+		noteReboot(log, peerSide)
+	}
+}
+
+// stop must follow the end of the first guest.
+func (p *peer) stop() error {
+	_ = p.control.near.Close()
+	close(p.stopping)
+	defer p.wire.close()
+	return <-p.stopped
 }
 
 type socketPair struct{ near, far *os.File }

@@ -24,8 +24,9 @@ const (
 
 // kernelArgs trade hardening that a throw-away guest has no use for against emulated time, and
 // make an oops end the guest. norandmaps matters most: QEMU translates a program anew for each
-// address that it is loaded at.
-const kernelArgs = "loglevel=5 oops=panic panic=-1 " +
+// address that it is loaded at. With maxcpus=1 no other CPU runs the code that the kernel patches
+// while it boots, which QEMU gets wrong now and then; init.sh starts the other CPUs.
+const kernelArgs = "loglevel=5 oops=panic panic=-1 maxcpus=1 " +
 	"norandmaps nokaslr mitigations=off rodata=off init_on_alloc=0 randomize_kstack_offset=off " +
 	"audit=0 apparmor=0 cryptomgr.notests initcall_blacklist=jent_mod_init swiotlb=noforce " +
 	"dummy.numdummies=0 bonding.max_bonds=0"
