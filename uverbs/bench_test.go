@@ -3,13 +3,16 @@ package uverbs_test
 import (
 	"testing"
 
-	"github.com/purerdma/purerdma/test/rxe"
+	"github.com/stretchr/testify/require"
+
+	"github.com/purerdma/purerdma/test/fixture/device"
+
 	"github.com/purerdma/purerdma/uverbs"
 )
 
 // benchmarkPair returns two RC QPs that complete on one CQ, and a buffer.
 func benchmarkPair(b *testing.B) (from, to end, mr *uverbs.MR) {
-	r := newRig(b, rxe.Require(b), uverbs.RouteAuto)
+	r := newRig(b, device.Require(b), uverbs.RouteAuto)
 	from, to = r.pair(uverbs.QPConfig{Type: uverbs.RC, SendCQ: keep(r, must(r.dev.NewCQ(63))), Caps: uverbs.QPCaps{SendDepth: 63}})
 	b.ReportAllocs()
 	return from, to, r.sink(128)
@@ -31,13 +34,13 @@ func BenchmarkSend(b *testing.B) {
 			send, receive := uverbs.SendRequest{SGEs: part(mr, 0, 64)}, uverbs.RecvRequest{SGEs: part(mr, 64, 64)}
 			var got [1]uverbs.Completion
 			for i := 0; b.Loop(); i++ {
-				check(to.PostRecv(receive))
+				require.NoError(b, to.PostRecv(receive))
 				// A completion now and then keeps the send queue from filling.
 				completions := 1
 				if send.Flags = 0; i%32 == 0 {
 					send.Flags, completions = uverbs.SendSignaled, 2
 				}
-				check(from.PostSend(send))
+				require.NoError(b, from.PostSend(send))
 				for range completions {
 					must(to.cq.Wait(b.Context(), mode, got[:]))
 				}
@@ -57,7 +60,7 @@ func BenchmarkWriteBatch(b *testing.B) {
 	b.SetBytes(int64(64 * len(batch)))
 	var got [1]uverbs.Completion
 	for b.Loop() {
-		check(from.PostSend(batch...))
+		require.NoError(b, from.PostSend(batch...))
 		must(from.cq.Wait(b.Context(), uverbs.WaitPoll, got[:]))
 	}
 }

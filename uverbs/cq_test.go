@@ -3,6 +3,9 @@ package uverbs_test
 import (
 	"testing"
 
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
 	"golang.org/x/sys/unix"
 
 	"github.com/purerdma/purerdma/uverbs"
@@ -20,7 +23,7 @@ func (e end) flush(ids ...uint64) {
 // failed returns a QP in ERR that completes on cq.
 func (r *rig) failed(cq *uverbs.CQ, onEvent func(uverbs.Event)) end {
 	e := r.newEnd(uverbs.QPConfig{Type: uverbs.UD, SendCQ: cq, OnEvent: onEvent})
-	r.ok(bringUp(e.QP, attrFor(r.self, 0), uverbs.StateRTS))
+	require.NoError(r, bringUp(e.QP, attrFor(r.self, 0), uverbs.StateRTS))
 	e.moveTo(uverbs.StateError)
 	return e
 }
@@ -45,9 +48,9 @@ func (r *rig) feeding(cq *uverbs.CQ) (a, b end) {
 func (r *rig) expectQueued(cq *uverbs.CQ, ids ...uint64) {
 	r.Helper()
 	got := make([]uverbs.Completion, len(ids)+1)
-	equal(r, "the number of completions", must(cq.Poll(got)), len(ids))
+	assert.Equal(r, len(ids), must(cq.Poll(got)), "the number of completions")
 	for i, id := range ids {
-		equal(r, "the id", got[i].ID, id)
+		assert.Equal(r, id, got[i].ID, "the id")
 	}
 }
 
@@ -59,14 +62,14 @@ func TestResizeKeepsCompletions(t *testing.T) {
 		r.expectQueued(cq, 1, 2, 3)
 		a.deliver(b, 4, 5, 6) // across the end of the ring
 		wantError(r, cq.Resize(1), unix.EINVAL, "resize CQ")
-		equal(r, "the size", cq.Size(), 3)
+		assert.EqualValues(r, 3, cq.Size(), "the size")
 
-		r.ok(cq.Resize(12))
-		equal(r, "the size", cq.Size(), 15)
+		require.NoError(r, cq.Resize(12))
+		assert.EqualValues(r, 15, cq.Size(), "the size")
 		a.deliver(b, 7, 8, 9, 10, 11, 12, 13)
 		r.expectQueued(cq, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13)
 		a.deliver(b, 14)
-		r.ok(cq.Resize(1))
+		require.NoError(r, cq.Resize(1))
 		r.expectQueued(cq, 14)
 		a.sendTo(b, 8)
 	})
@@ -83,7 +86,7 @@ func TestClosingAQPDropsOnlyItsCompletions(t *testing.T) {
 			a.deliver(stays, id)
 			b.deliver(goes, 99)
 		}
-		r.ok(goes.Close())
+		require.NoError(r, goes.Close())
 		a.deliver(stays, 3, 4, 5, 6)
 		r.expectQueued(cq, 0, 1, 2, 3, 4, 5, 6)
 	})
@@ -94,9 +97,10 @@ func TestOverrunRaisesAnEvent(t *testing.T) {
 		cq := keep(r, must(r.dev.NewCQ(3)))
 		told := make(chan uverbs.Event, 16)
 		r.failed(nil, func(e uverbs.Event) { r.Errorf("a QP on another CQ was told of %v", e) })
-		r.failed(cq, func(e uverbs.Event) { told <- e }).flush(1, 2, 3, 4)
-		equal(r, "the event's CQ", r.event(uverbs.EventCQError).CQ, cq)
-		equal(r, "the event that the QP was told", (<-told).Type, uverbs.EventCQError)
-		r.expectQueued(cq, 1, 2, 3)
+		ids := []uint64{1, 2, 3, 4, 5}[:pick(4, 5)] // mlx5's ring has one entry more than its size
+		r.failed(cq, func(e uverbs.Event) { told <- e }).flush(ids...)
+		assert.Same(r, cq, r.event(uverbs.EventCQError).CQ, "the event's CQ")
+		assert.Equal(r, uverbs.EventCQError, (<-told).Type, "the event that the QP was told")
+		r.expectQueued(cq, ids[:len(ids)-1]...)
 	})
 }

@@ -9,68 +9,73 @@ import (
 	"slices"
 	"testing"
 
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/purerdma/purerdma/test/fixture/device"
+
 	"github.com/purerdma/purerdma/test/rxe"
 	"github.com/purerdma/purerdma/uverbs"
 )
 
 func TestOpenChoosesTheOnlyDeviceOrListsThem(t *testing.T) {
 	link := rxe.RequireGuest(t)
-	rxe.CheckLeaks(t)
+	device.CheckLeaks(t)
 	dev := must(uverbs.Open("", nil))
-	equal(t, "the device", dev.Name()+" "+dev.Driver(), link.Name+" rxe")
-	check(dev.Close())
+	assert.Equal(t, link.Name+" rxe", dev.Name()+" "+dev.Driver(), "the device")
+	require.NoError(t, dev.Close())
 	wantError(t, errOf(uverbs.Open("mlx5_0", nil)), uverbs.ErrNoDevice, `"mlx5_0"`, link.Name)
 
 	other := rxe.NewLink(t, nil)
 	wantError(t, errOf(uverbs.Open("", nil)), os.ErrInvalid, link.Name, other.Name)
 	infos := must(uverbs.Devices())
-	equal(t, "the number of devices", len(infos), 2)
+	assert.EqualValues(t, 2, len(infos), "the number of devices")
 	node := infos[slices.IndexFunc(infos, func(d uverbs.DeviceInfo) bool { return d.Name == other.Name })].Node
 
 	// A container may be given the node under another name, or not at all.
-	check(os.Rename(node, node+"0"))
-	check(briefly(uverbs.Open(other.Name, nil)))
-	check(os.Rename(node+"0", "/dev/hidden"))
-	defer func() { check(os.Rename("/dev/hidden", node)) }()
+	require.NoError(t, os.Rename(node, node+"0"))
+	require.NoError(t, briefly(uverbs.Open(other.Name, nil)))
+	require.NoError(t, os.Rename(node+"0", "/dev/hidden"))
+	defer func() { require.NoError(t, os.Rename("/dev/hidden", node)) }()
 	wantError(t, errOf(uverbs.Open(other.Name, nil)), uverbs.ErrNoNode, "--device "+node, "mknod")
-	check(briefly(uverbs.Open("", nil)))
+	require.NoError(t, briefly(uverbs.Open("", nil)))
 }
 
 func TestPortAndGIDsDescribeTheLink(t *testing.T) {
 	rxe.RequireGuest(t)
 	onRoutes(t, func(r *rig) {
 		port := must(r.dev.Port(1))
-		equal(r, "the port", fmt.Sprint(port.State, port.LinkLayer, port.ActiveMTU, port.MaxMTU), "ACTIVE Ethernet 1024 4096")
+		assert.Equal(r, "ACTIVE Ethernet 1024 4096", fmt.Sprint(port.State, port.LinkLayer, port.ActiveMTU, port.MaxMTU), "the port")
 		var addrs []netip.Addr
 		for _, entry := range must(r.dev.GIDs(1)) {
 			addrs = append(addrs, entry.GID.Addr())
-			equal(r, "the type", entry.Type, uverbs.GIDTypeRoCEv2)
-			equal(r, "the interface", entry.Ifindex, must(net.InterfaceByName(r.link.Netdev)).Index)
-			equal(r, "the entry by index", fmt.Sprint(must(r.dev.GID(1, entry.Index))), fmt.Sprint(entry))
+			assert.Equal(r, uverbs.GIDTypeRoCEv2, entry.Type, "the type")
+			assert.Equal(r, must(net.InterfaceByName(r.link.Netdev)).Index, entry.Ifindex, "the interface")
+			assert.Equal(r, fmt.Sprint(entry), fmt.Sprint(must(r.dev.GID(1, entry.Index))), "the entry by index")
 		}
 		slices.SortFunc(addrs, netip.Addr.Compare)
-		equal(r, "the GIDs", fmt.Sprint(addrs), fmt.Sprint([]netip.Addr{r.link.Addr, r.link.Addr6, r.link.LinkLocal.WithZone("")}))
+		assert.Equal(r, fmt.Sprint([]netip.Addr{r.link.Addr, r.link.Addr6, r.link.LinkLocal.WithZone("")}), fmt.Sprint(addrs), "the GIDs")
 		wantError(r, errOf(r.dev.GID(1, 200)), uverbs.ErrNoGID, "index 200")
-		wantError(r, errOf(r.dev.GID(1, port.GIDTableLen)), uverbs.ErrNoGID)
+		require.ErrorIs(r, errOf(r.dev.GID(1, port.GIDTableLen)), uverbs.ErrNoGID)
 	})
 }
 
 func TestLongGIDTableIsReadWhole(t *testing.T) {
-	rxe.CheckLeaks(t)
+	device.CheckLeaks(t)
 	var addrs []netip.Prefix
 	for i := range byte(40) {
 		addrs = append(addrs, netip.PrefixFrom(netip.AddrFrom4([4]byte{10, 70, 0, i + 1}), 24))
 	}
 	r := newRig(t, rxe.NewLink(t, &rxe.LinkConfig{Addrs: addrs}).Link, uverbs.RouteAuto)
-	equal(t, "the number of GIDs", len(must(r.dev.GIDs(1))), len(addrs)+1)
+	assert.Equal(t, len(addrs)+1, len(must(r.dev.GIDs(1))), "the number of GIDs")
 }
 
 func TestLinkLossRaisesEvents(t *testing.T) {
-	rxe.CheckLeaks(t)
+	device.CheckLeaks(t)
 	link := rxe.NewLink(t, nil)
 	told := make(chan uverbs.EventType, 256)
 	var rigs []*rig
-	for _, route := range routes {
+	for _, route := range routes() {
 		r := newRig(t, link.Link, route)
 		r.pair(uverbs.QPConfig{Type: uverbs.UD, OnEvent: func(e uverbs.Event) {
 			if e.Type == uverbs.EventPortError {
@@ -79,17 +84,15 @@ func TestLinkLossRaisesEvents(t *testing.T) {
 		}})
 		rigs = append(rigs, r)
 	}
-	check(link.Down())
+	require.NoError(t, link.Down())
 	for _, r := range rigs {
-		equal(t, "the event", r.event(uverbs.EventPortError).String(), "PORT_ERR on port 1")
+		assert.Equal(t, "PORT_ERR on port 1", r.event(uverbs.EventPortError).String(), "the event")
 		wantError(t, errOf(r.pd.NewAH(r.self)), uverbs.ErrPortDown, "DOWN")
 	}
-	if len(told) < 2*len(rigs) {
-		t.Errorf("only %d QPs were told", len(told))
-	}
-	check(link.Up())
+	assert.GreaterOrEqual(t, len(told), 2*len(rigs), "the QPs that were told")
+	require.NoError(t, link.Up())
 	for _, r := range rigs {
-		equal(t, "the port", r.event(uverbs.EventPortActive).Port, 1)
+		assert.EqualValues(t, 1, r.event(uverbs.EventPortActive).Port, "the port")
 		r.self = pathTo(r.dev, link.Addr, link.Addr)
 		a, b := r.rc()
 		a.sendTo(b, 8)
@@ -97,17 +100,18 @@ func TestLinkLossRaisesEvents(t *testing.T) {
 }
 
 func TestEventsThatNobodyReadsAreDropped(t *testing.T) {
-	link := rxe.Require(t)
-	rxe.CheckLeaks(t)
+	link := device.Require(t)
+	device.CheckLeaks(t)
 	r := newRig(t, link, uverbs.RouteAuto)
 	told := make(chan struct{}, 1)
 	srq := keep(r, must(r.pd.NewSRQ(nil)))
 	a, b := r.pair(uverbs.QPConfig{Type: uverbs.RC, SRQ: srq})
 	r.newEnd(uverbs.QPConfig{Type: uverbs.RC, SRQ: srq, OnEvent: func(uverbs.Event) { told <- struct{}{} }})
 	for range 256 + 3 {
-		r.ok(srq.PostRecv(uverbs.RecvRequest{}))
-		r.ok(srq.SetLimit(1))
-		r.ok(a.PostSend(uverbs.SendRequest{}))
+		require.NoError(r, srq.PostRecv(uverbs.RecvRequest{}))
+		require.NoError(r, srq.SetLimit(1))
+		a.post(uverbs.SendRequest{})
+		a.expect(uverbs.CompletedSend)
 		b.expect(uverbs.CompletedRecv)
 		<-told
 	}
@@ -117,15 +121,13 @@ func TestEventsThatNobodyReadsAreDropped(t *testing.T) {
 	}
 	ctx, cancel := context.WithCancel(r.ctx)
 	cancel()
-	wantError(t, errOf(r.dev.NextEvent(ctx)), context.Canceled)
+	require.ErrorIs(t, errOf(r.dev.NextEvent(ctx)), context.Canceled)
 }
 
 func TestPackageExampleRuns(t *testing.T) {
-	rxe.RequireGuest(t)
-	rxe.CheckLeaks(t, rxe.AllowOpenAtClose())
+	device.RequireIsolated(t)
+	device.CheckLeaks(t, device.AllowOpenAtClose())
 	ctx, cancel := context.WithTimeout(t.Context(), patience)
 	defer cancel()
-	if err := loopDatagram(ctx); err != nil {
-		t.Error(err)
-	}
+	assert.NoError(t, loopDatagram(ctx))
 }

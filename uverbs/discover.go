@@ -57,12 +57,14 @@ func discover() ([]candidate, error) {
 		return nil, fmt.Errorf("uverbs: %w", err)
 	}
 	found, netlinkErr := fromNetlink()
-	if errors.Is(netlinkErr, sys.EMFILE) || errors.Is(netlinkErr, sys.ENFILE) {
-		return nil, failure("RDMA netlink", "list devices", netlinkErr)
-	}
 	var sysfsErr error
 	if netlinkErr != nil {
 		found, sysfsErr = fromSysfs()
+		for _, err := range []error{netlinkErr, sysfsErr} {
+			if errors.Is(err, sys.EMFILE) || errors.Is(err, sys.ENFILE) {
+				return nil, failure("this host", "list devices", err)
+			}
+		}
 		if len(found) == 0 {
 			found = fromNodes()
 		}

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 
+	"github.com/purerdma/purerdma/internal/abi"
 	"github.com/purerdma/purerdma/internal/provider"
 	"github.com/purerdma/purerdma/internal/sys"
 )
@@ -36,11 +37,31 @@ func failure(device, action string, err error) error {
 	var remedy string
 	switch {
 	case errors.Is(err, sys.EAGAIN):
-		remedy = " (the rdma cgroup's limit is reached; raise rdma.max)"
+		if limit := sys.FullCgroup(device); limit != "" {
+			remedy = " (the rdma cgroup's limit is reached; raise " + limit + ")"
+		} else {
+			remedy = " (this process can see no rdma cgroup that has reached its rdma.max; " +
+				"the limit is one outside its container, or the device's own)"
+		}
 	case errors.Is(err, sys.EMFILE):
 		remedy = " (raise the limit with ulimit -n)"
 	}
 	return fmt.Errorf("uverbs: %s on %s: %w%s", action, device, err, remedy)
+}
+
+// explainShortage adds the limits that bear on the kernel's bare ENOMEM or ENOSPC for a new object.
+func (d *Device) explainShortage(err error, kind abi.Object) error {
+	if err != sys.ENOMEM && err != sys.ENOSPC {
+		return err
+	}
+	most := map[abi.Object]int{
+		abi.ObjectPD: d.attr.MaxPD, abi.ObjectMR: d.attr.MaxMR, abi.ObjectMW: d.attr.MaxMW, abi.ObjectCQ: d.attr.MaxCQ,
+		abi.ObjectQP: d.attr.MaxQP, abi.ObjectSRQ: d.attr.MaxSRQ, abi.ObjectAH: d.attr.MaxAH,
+	}[kind]
+	d.registry.mu.Lock()
+	defer d.registry.mu.Unlock()
+	return fmt.Errorf("%w (the device takes %d %vs for all processes together, and this Device has %d open)",
+		err, most, kind, d.registry.counts[kind])
 }
 
 // invalid describes an argument that was refused before it reached the kernel.

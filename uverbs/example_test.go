@@ -30,7 +30,7 @@ func loopDatagram(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	qp, err := pd.NewQP(&uverbs.QPConfig{Type: uverbs.UD, SendCQ: cq, RecvCQ: cq})
+	qp, err := pd.NewQP(&uverbs.QPConfig{Type: uverbs.UD, SendCQ: cq, RecvCQ: cq, Caps: uverbs.QPCaps{Inline: 64}})
 	if err != nil {
 		return err
 	}

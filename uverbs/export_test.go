@@ -1,6 +1,11 @@
 package uverbs
 
-import "github.com/purerdma/purerdma/internal/abi"
+import (
+	"errors"
+	"time"
+
+	"github.com/purerdma/purerdma/internal/abi"
+)
 
 // Sleepers counts the goroutines that are parked on the CQ.
 func (cq *CQ) Sleepers() int { return cq.lane().Sleepers() }
@@ -18,4 +23,9 @@ func (d *Device) Conn() *abi.Conn { return d.conn }
 func (qp *QP) Draining() (bool, error) {
 	state, err := qp.obj.dev.conn.QueryQP(qp.obj.handle, uint32(AttrState))
 	return state.SQDraining != 0, err
+}
+
+// BreakEventReaders makes the reads of both event files fail.
+func (d *Device) BreakEventReaders() error {
+	return errors.Join(d.async.file.SetReadDeadline(time.Unix(1, 0)), d.completions.file.SetReadDeadline(time.Unix(1, 0)))
 }

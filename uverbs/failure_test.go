@@ -1,11 +1,15 @@
 package uverbs_test
 
 import (
+	"fmt"
 	"math"
 	"net"
 	"os"
 	"slices"
 	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
 
 	"golang.org/x/sys/unix"
 
@@ -27,7 +31,7 @@ func TestRemoteFaultsTouchNothing(t *testing.T) {
 				a, b := r.rc()
 				local, memory := r.source(8), noise(24)
 				open, closed := r.register(memory[:12], fullAccess), r.register(memory, fullAccess)
-				r.ok(closed.Close())
+				require.NoError(r, closed.Close())
 				before := slices.Concat(local.Bytes(), memory)
 				for _, fault := range []struct {
 					name   string
@@ -42,15 +46,15 @@ func TestRemoteFaultsTouchNothing(t *testing.T) {
 					{"an MR of another PD", 0, keep(r, must(otherPD.Register(memory, fullAccess))).RKey(), remoteAccess},
 					{"a QP without the access", 0, open.RKey(), remoteAccess &^ needs},
 				} {
-					r.ok(b.Modify(uverbs.QPAttr{Access: fault.qp}, uverbs.AttrAccess))
+					require.NoError(r, b.Modify(uverbs.QPAttr{Access: fault.qp}, uverbs.AttrAccess))
 					b.receive(0, nil)
 					a.post(uverbs.SendRequest{Op: op, Operand: 1, SGEs: whole(local), RemoteAddr: open.Addr() + fault.offset, RKey: fault.key})
 					want := uverbs.StatusRemoteAccess
 					if fault.qp != remoteAccess {
 						want = uverbs.StatusRemoteInvalidRequest
 					}
-					equal(r, "the status for "+fault.name, a.next().Status, want)
-					sameBytes(r, slices.Concat(local.Bytes(), memory), before)
+					assert.Equal(r, want, a.next().Status, "the status for "+fault.name)
+					assert.Equal(r, before, slices.Concat(local.Bytes(), memory))
 					r.reconnect(a, b)
 				}
 			})
@@ -77,13 +81,13 @@ func TestLocalFaultsFailTheQP(t *testing.T) {
 			r.run(name, func(r *rig) {
 				a, b := r.rc()
 				b.receive(0, whole(r.sink(8)))
-				r.ok(a.PostSend(request)) // unsignalled
+				require.NoError(r, a.PostSend(request)) // unsignalled
 				a.expectFailure(localFault...)
 				a.post(uverbs.SendRequest{ID: 2})
-				equal(r, "the flushed request", a.expectFailure(uverbs.StatusFlushed).ID, 2)
-				equal(r, "the state", must(a.Query()).State, uverbs.StateError)
+				assert.EqualValues(r, 2, a.expectFailure(uverbs.StatusFlushed).ID, "the flushed request")
+				assert.Equal(r, uverbs.StateError, must(a.Query()).State, "the state")
 				b.expectNothing()
-				sameBytes(r, readOnly.Bytes(), make([]byte, 8))
+				assert.Equal(r, make([]byte, 8), readOnly.Bytes())
 			})
 		}
 	})
@@ -97,7 +101,7 @@ func TestReceiveThatIsTooSmallFailsBothSides(t *testing.T) {
 		a.post(uverbs.SendRequest{SGEs: whole(r.source(9))})
 		a.expectFailure(uverbs.StatusRemoteOperation, uverbs.StatusRemoteInvalidRequest)
 		b.expectFailure(uverbs.StatusLocalOperation, uverbs.StatusLocalLength)
-		sameBytes(r, dst.Bytes()[8:], make([]byte, 8))
+		assert.Equal(r, make([]byte, 8), dst.Bytes()[8:])
 	})
 }
 
@@ -110,9 +114,9 @@ func TestRetriesRunOut(t *testing.T) {
 			if want == uverbs.StatusRetryExceeded {
 				attr.Timeout = 10 // and b never answers
 			} else {
-				r.ok(bringUp(b.QP, attrFor(r.self, a.Number()), uverbs.StateRTR))
+				require.NoError(r, bringUp(b.QP, attrFor(r.self, a.Number()), uverbs.StateRTR))
 			}
-			r.ok(bringUp(a.QP, attr, uverbs.StateRTS))
+			require.NoError(r, bringUp(a.QP, attr, uverbs.StateRTS))
 			a.post(uverbs.SendRequest{})
 			a.expectFailure(want)
 		}
@@ -126,16 +130,15 @@ func TestUnreliableTransportsDropWhatIsWrong(t *testing.T) {
 		mtu := int(must(r.dev.Port(1)).ActiveMTU)
 		dst := r.sink(uverbs.GRHSize + 2*mtu)
 		b.receive(0, whole(dst))
-		for _, request := range []uverbs.SendRequest{
-			{Inline: []byte("wrong key"), QKey: qkey + 1},
-			{SGEs: whole(r.source(mtu + 1)), QKey: qkey},
-			{Inline: []byte("right"), QKey: qkey},
-		} {
+		a.post(uverbs.SendRequest{SGEs: whole(r.source(mtu + 1)), AH: ah, QPN: b.Number(), QKey: qkey})
+		assert.Equal(r, pick(uverbs.StatusSuccess, uverbs.StatusLocalLength), a.next().Status, "a datagram above the MTU")
+		a, _ = r.ud()
+		for _, request := range []uverbs.SendRequest{{Inline: []byte("wrong key"), QKey: qkey + 1}, {Inline: []byte("right"), QKey: qkey}} {
 			request.AH, request.QPN = ah, b.Number()
 			a.post(request)
 			a.expect(uverbs.CompletedSend)
 		}
-		sameBytes(r, dst.Bytes()[uverbs.GRHSize:b.expect(uverbs.CompletedRecv).Length], []byte("right"))
+		assert.Equal(r, []byte("right"), dst.Bytes()[uverbs.GRHSize:b.expect(uverbs.CompletedRecv).Length])
 
 		c, d := r.pair(uverbs.QPConfig{Type: uverbs.UC})
 		dst = r.sink(2)
@@ -143,24 +146,30 @@ func TestUnreliableTransportsDropWhatIsWrong(t *testing.T) {
 		c.post(uverbs.SendRequest{Op: uverbs.OpWrite, Inline: []byte("x"), RemoteAddr: dst.Addr(), RKey: dst.RKey() ^ 1})
 		c.post(uverbs.SendRequest{Op: uverbs.OpWriteImm, Inline: []byte("y"), RemoteAddr: dst.Addr() + 1, RKey: dst.RKey()})
 		d.expect(uverbs.CompletedRecvWrite)
-		sameBytes(r, dst.Bytes(), []byte("\x00y"))
+		assert.Equal(r, []byte("\x00y"), dst.Bytes())
 	})
 }
 
 func TestFullQueuesPostNothing(t *testing.T) {
 	onRoutes(t, func(r *rig) {
-		a, b := r.pair(uverbs.QPConfig{Type: uverbs.RC, SignalAll: true, Caps: uverbs.QPCaps{SendDepth: 2, RecvDepth: 2}})
-		equal(r, "the depths", [2]int{a.Caps().SendDepth, a.Caps().RecvDepth}, [2]int{3, 3})
-		r.ok(a.PostSend(uverbs.SendRequest{ID: 1}, uverbs.SendRequest{ID: 2})) // they wait for receives
-		wantError(r, a.PostSend(make([]uverbs.SendRequest, 2)...), uverbs.ErrQueueFull)
-		r.ok(a.PostSend(uverbs.SendRequest{ID: 3}))
-		wantError(r, a.PostSend(uverbs.SendRequest{}), uverbs.ErrQueueFull)
+		a, b := r.pair(uverbs.QPConfig{Type: uverbs.RC, SignalAll: true, Caps: uverbs.QPCaps{SendDepth: pick(2, 3), RecvDepth: pick(2, 3)}})
+		depth := pick(3, 4)
+		require.Equal(r, [2]int{depth, depth}, [2]int{a.Caps().SendDepth, a.Caps().RecvDepth})
+		var sends []uverbs.SendRequest
+		var receives []uverbs.RecvRequest
+		for id := range uint64(depth) {
+			sends, receives = append(sends, uverbs.SendRequest{ID: id + 1}), append(receives, uverbs.RecvRequest{ID: id + 1})
+		}
+		require.NoError(r, a.PostSend(sends[:depth-1]...)) // they wait for receives
+		require.ErrorIs(r, a.PostSend(make([]uverbs.SendRequest, 2)...), uverbs.ErrQueueFull)
+		require.NoError(r, a.PostSend(sends[depth-1]))
+		require.ErrorIs(r, a.PostSend(uverbs.SendRequest{}), uverbs.ErrQueueFull)
 
-		wantError(r, b.PostRecv(make([]uverbs.RecvRequest, 4)...), uverbs.ErrQueueFull)
-		r.ok(b.PostRecv(uverbs.RecvRequest{ID: 1}, uverbs.RecvRequest{ID: 2}, uverbs.RecvRequest{ID: 3}))
-		for id := range uint64(3) {
-			equal(r, "the send's id", a.expect(uverbs.CompletedSend).ID, id+1)
-			equal(r, "the receive's id", b.expect(uverbs.CompletedRecv).ID, id+1)
+		require.ErrorIs(r, b.PostRecv(make([]uverbs.RecvRequest, depth+1)...), uverbs.ErrQueueFull)
+		require.NoError(r, b.PostRecv(receives...))
+		for _, send := range sends {
+			assert.Equal(r, send.ID, a.expect(uverbs.CompletedSend).ID, "the send's id")
+			assert.Equal(r, send.ID, b.expect(uverbs.CompletedRecv).ID, "the receive's id")
 		}
 		a.sendTo(b, 1)
 	})
@@ -205,9 +214,9 @@ func TestInvalidRequestsPostNothing(t *testing.T) {
 		}
 		wantError(r, peer.PostRecv(uverbs.RecvRequest{}, uverbs.RecvRequest{SGEs: make([]uverbs.SGE, 2)}), unix.EINVAL, "2 SGEs")
 		wantError(r, peer.PostRecv(uverbs.RecvRequest{}, uverbs.RecvRequest{SGEs: huge}), unix.EINVAL, "a message takes")
-		r.ok(ah.Close())
+		require.NoError(r, ah.Close())
 		wantError(r, ud.PostSend(request{AH: ah}), net.ErrClosed, "its AH")
-		r.ok(mw.Close())
+		require.NoError(r, mw.Close())
 		wantError(r, rc.PostSend(request{Op: uverbs.OpBindMW, Bind: &uverbs.Bind{MW: mw}}), net.ErrClosed, "its window")
 		rc.sendTo(peer, 1)
 	})
@@ -217,32 +226,33 @@ func TestInvalidObjectsAreRefused(t *testing.T) {
 	onRoutes(t, func(r *rig) {
 		cq, mr := keep(r, must(r.dev.NewCQ(1))), r.sink(8)
 		foreign := keep(r, must(newRig(r.TB, r.link, uverbs.RouteAuto).dev.NewCQ(1)))
+		tooLarge, tooLong := r.dev.Attr().MaxCQSize+1, pick(513, 2048)
 		withCaps := func(caps uverbs.QPCaps) error {
 			return errOf(r.pd.NewQP(&uverbs.QPConfig{Type: uverbs.RC, SendCQ: cq, RecvCQ: cq, Caps: caps}))
 		}
 		for says, err := range map[string]error{
-			"unknown CommandRoute(9)": errOf(uverbs.Open("", &uverbs.Config{CommandRoute: 9})),
-			"port 2 is outside":       errOf(r.dev.Port(2)),
-			"port 0 is outside":       errOf(r.dev.GIDs(0)),
-			"size 0 is outside":       errOf(r.dev.NewCQ(0)),
-			"size 32768 is outside":   cq.Resize(32768),
-			"needs a send CQ":         errOf(r.pd.NewQP(nil)),
-			"unknown QPType(0)":       errOf(r.pd.NewQP(&uverbs.QPConfig{SendCQ: cq, RecvCQ: cq})),
-			"another device":          errOf(r.pd.NewQP(&uverbs.QPConfig{Type: uverbs.RC, SendCQ: cq, RecvCQ: foreign})),
-			"send depth -1":           withCaps(uverbs.QPCaps{SendDepth: -1}),
-			"receive SGE count 33":    withCaps(uverbs.QPCaps{RecvSGEs: 33}),
-			"513 inline bytes":        withCaps(uverbs.QPCaps{Inline: 513}),
-			"SGE count 99":            errOf(r.pd.NewSRQ(&uverbs.SRQConfig{SGEs: 99})),
-			"window type 3":           errOf(r.pd.NewMW(3)),
-			"buffer is empty":         errOf(r.pd.Register(nil, 0)),
-			"needs LocalWrite":        errOf(r.pd.Register(mr.Bytes(), uverbs.AccessRemoteWrite)),
-			"ZeroBased is not for":    errOf(r.pd.Register(mr.Bytes(), uverbs.AccessZeroBased)),
-			"8 bytes at offset 1":     errOf(mr.SGE(1, 8)),
-			"0 bytes at offset 9":     errOf(mr.SGE(9, 0)),
-			"neither a GID nor":       errOf(r.pd.NewAH(uverbs.Path{})),
-			"GID index 256":           errOf(r.pd.NewAH(uverbs.Path{GID: r.self.GID, GIDIndex: 256})),
-			"no room for a complet":   errOf(cq.Wait(r.ctx, uverbs.WaitAuto, nil)),
-			"unknown WaitMode(9)":     errOf(cq.Wait(r.ctx, 9, make([]uverbs.Completion, 1))),
+			"unknown CommandRoute(9)":            errOf(uverbs.Open("", &uverbs.Config{CommandRoute: 9})),
+			"port 2 is outside":                  errOf(r.dev.Port(2)),
+			"port 0 is outside":                  errOf(r.dev.GIDs(0)),
+			"size 0 is outside":                  errOf(r.dev.NewCQ(0)),
+			fmt.Sprint("size ", tooLarge):        cq.Resize(tooLarge),
+			"needs a send CQ":                    errOf(r.pd.NewQP(nil)),
+			"unknown QPType(0)":                  errOf(r.pd.NewQP(&uverbs.QPConfig{SendCQ: cq, RecvCQ: cq})),
+			"another device":                     errOf(r.pd.NewQP(&uverbs.QPConfig{Type: uverbs.RC, SendCQ: cq, RecvCQ: foreign})),
+			"send depth -1":                      withCaps(uverbs.QPCaps{SendDepth: -1}),
+			"receive SGE count 33":               withCaps(uverbs.QPCaps{RecvSGEs: 33}),
+			fmt.Sprint(tooLong, " inline bytes"): withCaps(uverbs.QPCaps{Inline: tooLong}),
+			"SGE count 99":                       errOf(r.pd.NewSRQ(&uverbs.SRQConfig{SGEs: 99})),
+			"window type 3":                      errOf(r.pd.NewMW(3)),
+			"buffer is empty":                    errOf(r.pd.Register(nil, 0)),
+			"needs LocalWrite":                   errOf(r.pd.Register(mr.Bytes(), uverbs.AccessRemoteWrite)),
+			"ZeroBased is not for":               errOf(r.pd.Register(mr.Bytes(), uverbs.AccessZeroBased)),
+			"8 bytes at offset 1":                errOf(mr.SGE(1, 8)),
+			"0 bytes at offset 9":                errOf(mr.SGE(9, 0)),
+			"neither a GID nor":                  errOf(r.pd.NewAH(uverbs.Path{})),
+			"GID index 256":                      errOf(r.pd.NewAH(uverbs.Path{GID: r.self.GID, GIDIndex: 256})),
+			"no room for a complet":              errOf(cq.Wait(r.ctx, uverbs.WaitAuto, nil)),
+			"unknown WaitMode(9)":                errOf(cq.Wait(r.ctx, 9, make([]uverbs.Completion, 1))),
 		} {
 			wantError(r, err, unix.EINVAL, says)
 		}

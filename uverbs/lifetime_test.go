@@ -10,15 +10,19 @@ import (
 	"os"
 	"regexp"
 	"runtime"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
+
 	"weak"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/purerdma/purerdma/test/fixture/device"
 
 	"golang.org/x/sys/unix"
 
-	"github.com/purerdma/purerdma/test/rxe"
 	"github.com/purerdma/purerdma/uverbs"
 )
 
@@ -39,16 +43,14 @@ func TestUseAfterCloseIsAnError(t *testing.T) {
 		for closing, objects := range closings {
 			w := newRig(outer.TB, outer.link, outer.dev.CommandRoute()).newWorld()
 			for _, object := range objects(w) {
-				w.ok(object.Close())
+				require.NoError(w, object.Close())
 			}
 			for name, method := range w.methods() {
-				if err := method(); !errors.Is(err, net.ErrClosed) {
-					w.Errorf("%s after closing %s: %v", name, closing, err)
-				}
+				assert.ErrorIs(w, method(), net.ErrClosed, "%s after closing %s", name, closing)
 			}
-			equal(w, "the counts", countsOf(w.dev), counts{})
+			assert.Equal(w, counts{}, countsOf(w.dev), "the counts")
 		}
-	}, rxe.AllowOpenAtClose())
+	}, device.AllowOpenAtClose())
 }
 
 type counts struct{ pd, mr, mw, cq, qp, srq, ah, pinned int }
@@ -66,14 +68,12 @@ func TestObjectsInUseRefuseToClose(t *testing.T) {
 			wantError(r, object.Close(), unix.EBUSY, "close the objects that use it")
 		}
 		for name, command := range w.commands() {
-			if err := command(); err != nil {
-				r.Errorf("%s: %v", name, err)
-			}
+			assert.NoError(r, command(), name)
 		}
-		equal(r, "the counts", countsOf(w.dev), counts{1, 2, 1, 1, 2, 1, 1, 2 * os.Getpagesize()})
+		assert.Equal(r, counts{1, 2, 1, 1, 2, 1, 1, 2 * os.Getpagesize()}, countsOf(w.dev), "the counts")
 
 		cq := must(r.dev.NewCQ(1))
-		r.ok(cq.Close())
+		require.NoError(r, cq.Close())
 		wantError(r, errOf(r.pd.NewQP(&uverbs.QPConfig{Type: uverbs.RC, SendCQ: w.cq, RecvCQ: cq})), net.ErrClosed, "its CQ")
 	})
 }
@@ -81,7 +81,7 @@ func TestObjectsInUseRefuseToClose(t *testing.T) {
 func TestClosingTheDeviceFreesAllAndWakesAll(t *testing.T) {
 	onRoutes(t, func(r *rig) {
 		w := r.newWorld()
-		r.ok(w.ud.AttachMulticast(group6.As16(), 0))
+		require.NoError(r, w.ud.AttachMulticast(group6.As16(), 0))
 		a, _ := r.rc()
 		mw := must(r.pd.NewMW(uverbs.MWType2))
 		a.bind(mw, mw.RKey(), w.mr, 0)
@@ -89,10 +89,10 @@ func TestClosingTheDeviceFreesAllAndWakesAll(t *testing.T) {
 		waiting, listening := waitAside(r.ctx, w.cq, uverbs.WaitAuto), make(chan error)
 		go func() { listening <- errOf(r.dev.NextEvent(r.ctx)) }()
 		r.awaitSleeper(w.cq)
-		r.ok(r.dev.Close())
-		wantError(r, <-waiting, net.ErrClosed)
-		wantError(r, <-listening, net.ErrClosed)
-	}, rxe.AllowOpenAtClose())
+		require.NoError(r, r.dev.Close())
+		require.ErrorIs(r, <-waiting, net.ErrClosed)
+		require.ErrorIs(r, <-listening, net.ErrClosed)
+	}, device.AllowOpenAtClose())
 }
 
 func TestCloseRacesEveryMethod(t *testing.T) {
@@ -102,7 +102,7 @@ func TestCloseRacesEveryMethod(t *testing.T) {
 				raceClose(newRig(outer.TB, outer.link, outer.dev.CommandRoute()).newWorld(), objects, int32(round*round*2))
 			}
 		}
-	}, rxe.AllowOpenAtClose())
+	}, device.AllowOpenAtClose())
 }
 
 // wrongState matches the refusals of a QP that is being reset, and of one that
@@ -144,7 +144,7 @@ func raceClose(w *world, objects func(*world) []io.Closer, headStart int32) {
 		})
 	}
 	wg.Wait()
-	equal(w, "the counts", countsOf(w.dev), counts{})
+	assert.Equal(w, counts{}, countsOf(w.dev), "the counts")
 }
 
 //go:noinline
@@ -186,9 +186,7 @@ func TestCommandsAtEveryStackDepthUnderConstantGC(t *testing.T) {
 			for name, command := range commands {
 				result := make(chan error)
 				go func() { result <- atDepth(frames, command) }()
-				if err := <-result; err != nil {
-					r.Fatalf("%s, %d frames deep: %v", name, frames, err)
-				}
+				require.NoError(r, <-result, "%s, %d frames deep", name, frames)
 			}
 		}
 	})
@@ -213,14 +211,13 @@ func TestDroppedSliceStaysSafe(t *testing.T) {
 		a.post(uverbs.SendRequest{Op: uverbs.OpWrite, SGEs: whole(src), RemoteAddr: addr, RKey: key})
 		a.expect(uverbs.CompletedWrite)
 		for _, b := range bystanders {
-			sameBytes(r, b, make([]byte, size))
+			assert.Equal(r, make([]byte, size), b)
 		}
-		if memory.Value() == nil || region.Value() == nil {
-			r.Fatal("registered memory was collected")
-		}
-		sameBytes(r, memory.Value()[:], src.Bytes())
+		require.NotNil(r, memory.Value(), "registered memory was collected")
+		require.NotNil(r, region.Value())
+		assert.Equal(r, src.Bytes(), memory.Value()[:])
 
-		r.ok(region.Value().Close())
+		require.NoError(r, region.Value().Close())
 		r.eventually("the closed MR's memory is collected", func() bool { runtime.GC(); return memory.Value() == nil })
 	})
 }
@@ -228,20 +225,20 @@ func TestDroppedSliceStaysSafe(t *testing.T) {
 func TestOwnMappingsCanBeRegistered(t *testing.T) {
 	onRoutes(t, func(r *rig) {
 		page := must(unix.Mmap(-1, 0, os.Getpagesize(), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_ANON|unix.MAP_PRIVATE))
-		r.Cleanup(func() { check(unix.Munmap(page)) })
+		r.Cleanup(func() { require.NoError(r, unix.Munmap(page)) })
 		copy(page, "mapped")
-		r.ok(unix.Mprotect(page, unix.PROT_READ))
+		require.NoError(r, unix.Mprotect(page, unix.PROT_READ))
 		wantError(r, errOf(r.pd.Register(page, uverbs.AccessLocalWrite)), unix.EFAULT, "read-only")
 		a, _ := r.rc()
 		mr, dst := r.register(page, uverbs.AccessRemoteRead), r.sink(6)
 		a.post(uverbs.SendRequest{Op: uverbs.OpRead, SGEs: whole(dst), RemoteAddr: mr.Addr(), RKey: mr.RKey()})
 		a.expect(uverbs.CompletedRead)
-		sameBytes(r, dst.Bytes(), []byte("mapped"))
+		assert.Equal(r, []byte("mapped"), dst.Bytes())
 	})
 }
 
 func init() {
-	rxe.RegisterRole("descriptors", func(rxe.Link, []string) error {
+	device.RegisterRole("descriptors", func(device.Link, []string) error {
 		for _, entry := range must(os.ReadDir("/proc/self/fd")) {
 			target, _ := os.Readlink("/proc/self/fd/" + entry.Name())
 			fmt.Println(target)
@@ -253,10 +250,9 @@ func init() {
 func TestChildrenInheritNoDescriptor(t *testing.T) {
 	onRoutes(t, func(r *rig) {
 		a, b := r.rc()
-		list := string(must(io.ReadAll(rxe.Start(r.TB, "descriptors"))))
-		if !strings.Contains(list, "pipe:") || strings.Contains(list, "infiniband") {
-			r.Errorf("the child has these descriptors:\n%s", list)
-		}
+		list := string(must(io.ReadAll(device.Start(r.TB, "descriptors"))))
+		assert.Contains(r, list, "pipe:")
+		assert.NotContains(r, list, "infiniband")
 		a.sendTo(b, 8)
 	})
 }

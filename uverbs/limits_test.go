@@ -5,10 +5,14 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"regexp"
 	"strings"
 	"syscall"
 	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/purerdma/purerdma/test/fixture/device"
 
 	"golang.org/x/sys/unix"
 
@@ -17,9 +21,9 @@ import (
 	"github.com/purerdma/purerdma/uverbs"
 )
 
-func limitCgroup(link rxe.Link, resource, limit string) {
+func (r *rig) limitCgroup(resource, limit string) {
 	own := strings.TrimSpace(strings.TrimPrefix(string(must(os.ReadFile("/proc/self/cgroup"))), "0::"))
-	check(os.WriteFile(filepath.Join("/sys/fs/cgroup", own, "rdma.max"), fmt.Appendf(nil, "%s %s=%s", link.Name, resource, limit), 0))
+	require.NoError(r, os.WriteFile(filepath.Join("/sys/fs/cgroup", own, "rdma.max"), fmt.Appendf(nil, "%s %s=%s", r.link.Name, resource, limit), 0))
 }
 
 func TestEveryKernelAllocationCanFail(t *testing.T) {
@@ -27,37 +31,37 @@ func TestEveryKernelAllocationCanFail(t *testing.T) {
 	onRoutes(t, func(r *rig) {
 		w := r.newWorld()
 		const objects = 8 // in a world
-		defer limitCgroup(link, "hca_object", "max")
+		defer r.limitCgroup("hca_object", "max")
 		for name, command := range w.commands() {
 			if !strings.HasPrefix(name, "New") && name != "Register" {
 				continue
 			}
-			limitCgroup(link, "hca_object", fmt.Sprint(objects))
-			wantError(r, command(), unix.EAGAIN, "create", link.Name, "rdma.max")
-			limitCgroup(link, "hca_object", fmt.Sprint(objects+1))
-			r.ok(command())
+			r.limitCgroup("hca_object", fmt.Sprint(objects))
+			wantError(r, command(), unix.EAGAIN, "create", link.Name, "raise hca_object=8 in /sys/fs/cgroup/")
+			r.limitCgroup("hca_object", fmt.Sprint(objects+1))
+			require.NoError(r, command())
 		}
 
-		defer limitCgroup(link, "hca_handle", "max")
-		limitCgroup(link, "hca_handle", "1")
-		wantError(r, errOf(uverbs.Open(link.Name, &uverbs.Config{CommandRoute: r.dev.CommandRoute()})), unix.EAGAIN, "rdma.max")
-		limitCgroup(link, "hca_handle", "2")
-		r.ok(briefly(uverbs.Open(link.Name, &uverbs.Config{CommandRoute: r.dev.CommandRoute()})))
+		defer r.limitCgroup("hca_handle", "max")
+		r.limitCgroup("hca_handle", "1")
+		wantError(r, errOf(uverbs.Open(link.Name, &uverbs.Config{CommandRoute: r.dev.CommandRoute()})), unix.EAGAIN, "raise hca_handle=1")
+		r.limitCgroup("hca_handle", "2")
+		require.NoError(r, briefly(uverbs.Open(link.Name, &uverbs.Config{CommandRoute: r.dev.CommandRoute()})))
 	})
 }
 
 func TestEveryDescriptorOfOpenCanFail(t *testing.T) {
-	link := rxe.RequireGuest(t)
+	link := device.RequireIsolated(t)
 	onRoutes(t, func(r *rig) {
 		var usual unix.Rlimit
-		check(unix.Getrlimit(unix.RLIMIT_NOFILE, &usual))
+		require.NoError(r, unix.Getrlimit(unix.RLIMIT_NOFILE, &usual))
 		free := must(unix.Dup(0))
-		check(unix.Close(free))
+		require.NoError(r, unix.Close(free))
 		for _, name := range []string{link.Name, ""} {
 			for spare := 0; ; spare++ {
-				check(unix.Setrlimit(unix.RLIMIT_NOFILE, &unix.Rlimit{Cur: uint64(free + spare), Max: usual.Max}))
+				require.NoError(r, unix.Setrlimit(unix.RLIMIT_NOFILE, &unix.Rlimit{Cur: uint64(free + spare), Max: usual.Max}))
 				err := briefly(uverbs.Open(name, &uverbs.Config{CommandRoute: r.dev.CommandRoute()}))
-				check(unix.Setrlimit(unix.RLIMIT_NOFILE, &usual))
+				require.NoError(r, unix.Setrlimit(unix.RLIMIT_NOFILE, &usual))
 				if err == nil && spare >= 3 {
 					break
 				}
@@ -88,21 +92,21 @@ func refuse(call, argument, value uint32, errno unix.Errno) {
 	}
 }
 
-var withoutIoctl = inChild("no ioctl", func(t testing.TB, link rxe.Link) {
+var withoutIoctl = inChild("no ioctl", func(t testing.TB, link device.Link) {
 	gids := fmt.Sprint(must(newRig(t, link, uverbs.RouteIoctl).dev.GIDs(1)))
 	const verbsIoctl = 0xc0181b01
 	for _, errno := range []unix.Errno{unix.ENOTTY, unix.EPERM} {
 		refuse(unix.SYS_IOCTL, 1, verbsIoctl, errno)
 		wantError(t, errOf(uverbs.Open(link.Name, &uverbs.Config{CommandRoute: uverbs.RouteIoctl})), errno, "ioctl")
 		r := newRig(t, link, uverbs.RouteAuto)
-		equal(t, "the route", r.dev.CommandRoute(), uverbs.RouteWrite)
+		assert.Equal(t, uverbs.RouteWrite, r.dev.CommandRoute(), "the route")
 		a, b := r.rc()
 		a.sendTo(b, 8)
 		if errno == unix.ENOTTY {
-			equal(t, "the GIDs from sysfs", fmt.Sprint(must(r.dev.GIDs(1))), gids)
-			wantError(t, errOf(r.dev.GID(1, 200)), uverbs.ErrNoGID)
+			assert.Equal(t, gids, fmt.Sprint(must(r.dev.GIDs(1))), "the GIDs from sysfs")
+			require.ErrorIs(t, errOf(r.dev.GID(1, 200)), uverbs.ErrNoGID)
 			for _, command := range r.newWorld().commands() {
-				r.ok(command())
+				require.NoError(r, command())
 			}
 		}
 	}
@@ -110,7 +114,7 @@ var withoutIoctl = inChild("no ioctl", func(t testing.TB, link rxe.Link) {
 
 func TestWriteTakesOverWhereTheIoctlIsRefused(t *testing.T) { withoutIoctl(t) }
 
-var withoutRings = inChild("no rings", func(t testing.TB, link rxe.Link) {
+var withoutRings = inChild("no rings", func(t testing.TB, link device.Link) {
 	w := newRig(t, link, uverbs.RouteAuto).newWorld()
 	refuse(unix.SYS_MMAP, 3, unix.MAP_SHARED, unix.ENOMEM)
 	for _, name := range []string{"NewCQ", "NewQP", "NewSRQ", "Resize"} {
@@ -118,36 +122,34 @@ var withoutRings = inChild("no rings", func(t testing.TB, link rxe.Link) {
 	}
 	wantError(t, errOf(w.cq.Wait(w.ctx, uverbs.WaitAuto, make([]uverbs.Completion, 1))), unix.ENOMEM, "resize")
 	for kind, want := range map[abi.Object]int{abi.ObjectCQ: 1, abi.ObjectQP: 2, abi.ObjectSRQ: 1} {
-		equal(t, "the kernel's count of "+kind.String(), len(must(w.dev.Conn().Handles(kind))), want)
+		assert.Equal(t, want, len(must(w.dev.Conn().Handles(kind))), "the kernel's count of "+kind.String())
 	}
 	for _, object := range w.objects() {
-		w.ok(object.Close())
+		require.NoError(w, object.Close())
 	}
 })
 
 func TestRingThatCannotBeMappedLeavesNoObject(t *testing.T) { withoutRings(t) }
 
-var afterSetuid = inChild("setuid", func(t testing.TB, link rxe.Link) {
+var afterSetuid = inChild("setuid", func(t testing.TB, link device.Link) {
 	byIoctl, byWrite := newRig(t, link, uverbs.RouteAuto), newRig(t, link, uverbs.RouteWrite)
-	equal(t, "the default route", byIoctl.dev.CommandRoute(), uverbs.RouteIoctl)
+	assert.Equal(t, uverbs.RouteIoctl, byIoctl.dev.CommandRoute(), "the default route")
 	byWrite.newWorld()
 	a, b := byIoctl.rc()
 	a.sendTo(b, 8)
-	check(unix.Setrlimit(unix.RLIMIT_MEMLOCK, &unix.Rlimit{Cur: 1 << 20, Max: 1 << 20}))
-	check(syscall.Setuid(65534))
+	require.NoError(t, unix.Setrlimit(unix.RLIMIT_MEMLOCK, &unix.Rlimit{Cur: 1 << 20, Max: 1 << 20}))
+	require.NoError(t, syscall.Setuid(65534))
 
 	a.sendTo(b, 8)
 	wantError(t, errOf(byWrite.dev.NewPD()), unix.EACCES, "setuid", "ioctl route")
 	wantError(t, errOf(byIoctl.pd.Register(make([]byte, 1<<20), 0)), unix.ENOMEM, "RLIMIT_MEMLOCK is 1048576", "ulimit -l")
 
 	// No object can be destroyed by write() now, so they must go with the context.
-	wantError(t, byWrite.dev.Close(), unix.EACCES)
-	equal(t, "the counts", countsOf(byWrite.dev), counts{})
-	check(byIoctl.dev.Close())
-	status, maps := must(os.ReadFile("/proc/self/status")), must(os.ReadFile("/proc/self/maps"))
-	if !regexp.MustCompile(`VmPin:\s+0 kB`).Match(status) || strings.Contains(string(maps), "uverbs0") {
-		t.Errorf("memory is still pinned or mapped:\n%s%s", status, maps)
-	}
+	require.ErrorIs(t, byWrite.dev.Close(), unix.EACCES)
+	assert.Equal(t, counts{}, countsOf(byWrite.dev), "the counts")
+	require.NoError(t, byIoctl.dev.Close())
+	assert.Regexp(t, `VmPin:\s+0 kB`, string(must(os.ReadFile("/proc/self/status"))))
+	assert.NotContains(t, string(must(os.ReadFile("/proc/self/maps"))), "uverbs0")
 })
 
 func TestOnlyTheIoctlRouteSurvivesSetuid(t *testing.T) { afterSetuid(t) }

@@ -3,7 +3,7 @@ package uverbs_test
 import (
 	"testing"
 
-	"github.com/purerdma/purerdma/test/rxe"
+	"github.com/purerdma/purerdma/test/fixture/device"
 )
 
-func TestMain(m *testing.M) { rxe.Main(m) }
+func TestMain(m *testing.M) { device.Main(m) }

@@ -47,10 +47,11 @@ type MR struct {
 	pins   runtime.Pinner
 }
 
-// Register lets the device use buf, which may be any slice or a mapping of the
+// Register lets the device use buf, which may be a Go slice or a mapping of the
 // caller's own. It stays pinned and reachable until the MR is closed, even if
 // the caller drops both. Every page that it touches counts against
-// RLIMIT_MEMLOCK.
+// RLIMIT_MEMLOCK. The kernel may refuse to let a device write to a shared
+// mapping of a file on a disk.
 func (pd *PD) Register(buf []byte, access Access) (*MR, error) {
 	mr := &MR{buf: buf[:len(buf):len(buf)]}
 	d := pd.obj.dev
@@ -67,7 +68,7 @@ func (pd *PD) Register(buf []byte, access Access) (*MR, error) {
 		info, err := d.conn.RegMR(pd.obj.handle, buf, uint32(access))
 		if err != nil {
 			mr.pins.Unpin()
-			return explainRegister(err, buf, d.Stats().PinnedBytes)
+			return d.explainRegister(err, buf, access)
 		}
 		mr.obj.handle, mr.rkey = info.Handle, info.RKey
 		mr.driver = provider.MR{Addr: abi.Address(buf), LKey: info.LKey}
@@ -92,20 +93,20 @@ func (r *registry) addPinned(n int64) {
 	r.pinned += n
 }
 
-func explainRegister(err error, buf []byte, pinned int64) error {
-	limit, limited := sys.MemlockLimit()
+// explainRegister adds the cause that the process's state shows, if it shows one.
+func (d *Device) explainRegister(err error, buf []byte, access Access) error {
+	var cause error
 	switch {
 	case errors.Is(err, sys.EFAULT):
-		return fmt.Errorf("register %d bytes: %w (the memory is not mapped, or is read-only and "+
-			"was registered for writing; Linux 6.1 refuses any read-only shared mapping)", len(buf), err)
+		cause = sys.ExplainFault(abi.Address(buf), uint64(len(buf)), access&(AccessLocalWrite|AccessMWBind) != 0)
 	// The kernel says EPERM for a limit of zero, and ENOMEM for any other.
-	case (errors.Is(err, sys.ENOMEM) || errors.Is(err, sys.EPERM)) && limited:
-		return fmt.Errorf("register %d bytes: %w: RLIMIT_MEMLOCK is %d bytes, this needs %d in whole pages, "+
-			"and %d are pinned on this device already; raise the limit with `ulimit -l` or systemd's "+
-			"LimitMEMLOCK= on a host, or with `--ulimit memlock=-1` or CAP_IPC_LOCK in a container",
-			len(buf), err, limit, pinnedSize(buf), pinned)
+	case errors.Is(err, sys.ENOMEM), errors.Is(err, sys.EPERM):
+		cause = sys.MemlockShortage(pinnedSize(buf), d.Stats().PinnedBytes)
 	}
-	return fmt.Errorf("register %d bytes: %w", len(buf), err)
+	if cause == nil {
+		return fmt.Errorf("register %d bytes: %w", len(buf), d.explainShortage(err, abi.ObjectMR))
+	}
+	return fmt.Errorf("register %d bytes: %w: %w", len(buf), err, cause)
 }
 
 // Bytes returns the registered slice.

@@ -10,7 +10,7 @@ type multicastGroup struct {
 
 // AttachMulticast makes a UD QP receive the datagrams sent to a group, which
 // on RoCE is an IPv6 or IPv4 multicast address with a LID of zero. It does not
-// make the host a member of the IP group, which soft-RoCE needs too:
+// make the host a member of the IP group, which a software device needs too:
 // [net.ListenMulticastUDP] on any port does that.
 func (qp *QP) AttachMulticast(gid GID, lid uint16) error {
 	return qp.obj.command("attach to a multicast group", func() error {

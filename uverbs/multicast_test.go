@@ -5,6 +5,9 @@ import (
 	"net/netip"
 	"testing"
 
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
 	"golang.org/x/sys/unix"
 
 	"github.com/purerdma/purerdma/test/rxe"
@@ -20,16 +23,16 @@ func TestMulticastReachesTheAttachedQPsOfAMemberHost(t *testing.T) {
 			leaves, sender := r.ud() // the sender hears itself
 			ah := keep(r, must(r.pd.NewAH(pathTo(r.dev, from, group))))
 			send := func(text string) {
-				r.ok(sender.PostSend(uverbs.SendRequest{Inline: []byte(text), AH: ah, QPN: uverbs.MulticastQPN, QKey: qkey}))
+				require.NoError(r, sender.PostSend(uverbs.SendRequest{Inline: []byte(text), AH: ah, QPN: uverbs.MulticastQPN, QKey: qkey}))
 			}
 			buffers := map[end]*uverbs.MR{}
 			hear := func(e end, text string) {
 				r.Helper()
-				sameBytes(r, buffers[e].Bytes()[uverbs.GRHSize:e.expect(uverbs.CompletedRecv).Length], []byte(text))
+				assert.Equal(r, []byte(text), buffers[e].Bytes()[uverbs.GRHSize:e.expect(uverbs.CompletedRecv).Length])
 				e.receive(0, whole(buffers[e]))
 			}
 			for _, e := range []end{leaves, sender} {
-				r.ok(e.AttachMulticast(group.As16(), 0))
+				require.NoError(r, e.AttachMulticast(group.As16(), 0))
 				buffers[e] = r.sink(64)
 				e.receive(0, whole(buffers[e]))
 			}
@@ -40,7 +43,7 @@ func TestMulticastReachesTheAttachedQPsOfAMemberHost(t *testing.T) {
 			send("both")
 			hear(leaves, "both")
 			hear(sender, "both")
-			r.ok(leaves.DetachMulticast(group.As16(), 0))
+			require.NoError(r, leaves.DetachMulticast(group.As16(), 0))
 			send("one")
 			hear(sender, "one")
 			leaves.expectNothing()

@@ -18,9 +18,9 @@ const (
 )
 
 // MW is a memory window: remote access to a part of an MR, which a work
-// request ([OpBindMW]) opens without a system call of its own. Soft-RoCE
-// enforces a window's key and access but not its bounds: there the key opens
-// the whole MR.
+// request ([OpBindMW]) opens without a system call of its own. A software device
+// may enforce a window's key and access but not its bounds, and then the key
+// opens the whole MR; docs/verbs.md says which does.
 type MW struct {
 	driver provider.MW // first, as provider.Sends needs
 	obj    object

@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"testing"
 
+	"github.com/stretchr/testify/assert"
+
 	"github.com/purerdma/purerdma/uverbs"
 )
 
@@ -20,7 +22,7 @@ func TestValuesPrintByName(t *testing.T) {
 		{uverbs.GID{10: 0xff, 0xff, 10, 0, 0, 1}.String(), "10.0.0.1"},
 		{fmt.Sprint(uverbs.StateSQE, uverbs.UC, uverbs.GIDTypeRoCEv1, uverbs.PortArmed), "SQE UC RoCE v1 ARMED"},
 	} {
-		equal(t, "the name", c[0], c[1])
+		assert.Equal(t, c[1], c[0], "the name")
 	}
 }
 
@@ -31,10 +33,10 @@ func TestOnlyFiveMTUsAreValid(t *testing.T) {
 			valid = append(valid, m)
 		}
 	}
-	equal(t, "the valid MTUs", fmt.Sprint(valid), "[256 512 1024 2048 4096]")
+	assert.Equal(t, "[256 512 1024 2048 4096]", fmt.Sprint(valid), "the valid MTUs")
 }
 
 func TestNextKeyStaysWithItsWindow(t *testing.T) {
-	equal(t, "the next key", uverbs.NextKey(0x12fe), 0x12ff)
-	equal(t, "the next key", uverbs.NextKey(0x12ff), 0x1200)
+	assert.EqualValues(t, 0x12ff, uverbs.NextKey(0x12fe), "the next key")
+	assert.EqualValues(t, 0x1200, uverbs.NextKey(0x12ff), "the next key")
 }

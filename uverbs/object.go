@@ -66,6 +66,9 @@ func (d *Device) create(o *object, self resource, kind abi.Object, parents []*ob
 			return err
 		}
 		err := build()
+		if err != nil && kind != abi.ObjectMR {
+			err = d.explainShortage(err, kind)
+		}
 		d.registry.mu.Lock()
 		defer d.registry.mu.Unlock()
 		if err != nil {

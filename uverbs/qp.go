@@ -30,8 +30,8 @@ func (t QPType) String() string {
 // QPCaps holds the sizes of a QP's queues.
 type QPCaps struct {
 	_ [0]func()
-	// The requests that each queue holds; zero means 15. On soft-RoCE one less
-	// than a power of two wastes the least.
+	// The requests that each queue holds; zero means 15. A device rounds
+	// them up, to a power of two or to one less.
 	SendDepth, RecvDepth int
 	// The most SGEs in one request; zero means 1.
 	SendSGEs, RecvSGEs int
@@ -161,8 +161,8 @@ func (qp *QP) Caps() QPCaps { return qp.caps }
 // Close leaves the QP's multicast groups and frees it. Its completions that
 // have not been polled are dropped, and once Close returns nil the device no
 // longer touches memory for it. It may fail with EBUSY while a type 2 window is
-// bound to it. On soft-RoCE it waits for the QP's packets to leave the host's
-// queues, which can take seconds when a neighbour does not answer.
+// bound to it. A software device waits for the QP's packets to leave the
+// host's queues, which can take seconds when a neighbour does not answer.
 func (qp *QP) Close() error { return qp.obj.Close() }
 
 func (qp *QP) destroy() error {

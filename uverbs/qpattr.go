@@ -76,7 +76,7 @@ type QPAttr struct {
 	ReadsOut, ReadsIn int
 	// Timeout waits 4.096 µs << Timeout for an acknowledgement; zero waits for ever.
 	Timeout uint8
-	// Retries is at most 7. Soft-RoCE takes 7 as "for ever".
+	// Retries is at most 7, which some devices take as "for ever".
 	Retries uint8
 	// RNRRetries is how often to try a peer that has no receive posted; 7 is for ever.
 	RNRRetries uint8
@@ -92,7 +92,7 @@ type QPAttr struct {
 //
 // Setting a path takes about a second to fail when the neighbour does not
 // answer. The move to StateReset drops the QP's requests and its unpolled
-// completions. A move to StateError flushes its requests; soft-RoCE flushes
+// completions. A move to StateError flushes its requests; some devices flush
 // receives posted after that only at another such move.
 func (qp *QP) Modify(attr QPAttr, mask QPMask) error {
 	var pathFailed bool

@@ -1,18 +1,22 @@
 package uverbs_test
 
 import (
-	"bytes"
+	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"io"
 	"math/rand/v2"
 	"net/netip"
-	"slices"
-	"strings"
 	"testing"
+
 	"time"
 
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/purerdma/purerdma/test/fixture/device"
+
+	"github.com/purerdma/purerdma/test/fixture/testenv"
 	"github.com/purerdma/purerdma/test/rxe"
 	"github.com/purerdma/purerdma/uverbs"
 )
@@ -25,31 +29,49 @@ const (
 	fullAccess   = uverbs.AccessLocalWrite | uverbs.AccessMWBind | remoteAccess
 )
 
-var routes = []uverbs.CommandRoute{uverbs.RouteIoctl, uverbs.RouteWrite}
+// routes returns the command routes to test. The short matrix gives each kernel one.
+func routes() []uverbs.CommandRoute {
+	switch {
+	case device.Full() || testenv.Device() != testenv.RXE:
+		return []uverbs.CommandRoute{uverbs.RouteIoctl, uverbs.RouteWrite}
+	case testenv.FurtherKernel():
+		return []uverbs.CommandRoute{uverbs.RouteWrite}
+	}
+	return []uverbs.CommandRoute{uverbs.RouteIoctl}
+}
+
+// pick returns what the device under test is expected to give.
+func pick[T any](onRXE, onMLX5 T) T {
+	if device.OnModel() {
+		return onMLX5
+	}
+	return onRXE
+}
 
 // rig is an open device with a PD. What it makes is closed when the test ends.
 type rig struct {
 	testing.TB
 	ctx  context.Context
-	link rxe.Link
+	link device.Link
 	dev  *uverbs.Device
 	pd   *uverbs.PD
 	self uverbs.Path // to the device's own IPv4 GID
 }
 
 // onRoutes runs test under the leak check, once on each route.
-func onRoutes(t *testing.T, test func(*rig), options ...rxe.LeakOption) {
+func onRoutes(t *testing.T, test func(*rig), options ...device.LeakOption) {
 	t.Helper()
-	link := rxe.Require(t)
-	for _, route := range routes {
+	link := device.Require(t)
+	for _, route := range routes() {
 		t.Run(route.String(), func(t *testing.T) {
-			rxe.CheckLeaks(t, options...)
+			device.CheckLeaks(t, options...)
+			defer failOnSetupError(t)
 			test(newRig(t, link, route))
 		})
 	}
 }
 
-func newRig(t testing.TB, link rxe.Link, route uverbs.CommandRoute) *rig {
+func newRig(t testing.TB, link device.Link, route uverbs.CommandRoute) *rig {
 	t.Helper()
 	ctx, cancel := context.WithTimeout(context.Background(), patience)
 	t.Cleanup(cancel)
@@ -65,21 +87,20 @@ type panicker struct{ testing.TB }
 
 func (panicker) Helper()                           {}
 func (panicker) Cleanup(func())                    {}
-func (panicker) Fatal(args ...any)                 { panic(fmt.Sprint(args...)) }
-func (panicker) Fatalf(format string, args ...any) { panic(fmt.Sprintf(format, args...)) }
 func (panicker) Errorf(format string, args ...any) { panic(fmt.Sprintf(format, args...)) }
 
 // inChild returns a function that runs test in a process of its own, for a test
 // that changes its process for good. It must be called before TestMain.
-func inChild(name string, test func(testing.TB, rxe.Link)) func(*testing.T) {
-	rxe.RegisterRole(name, func(link rxe.Link, _ []string) error {
+func inChild(name string, test func(testing.TB, device.Link)) func(*testing.T) {
+	device.RegisterRole(name, func(link device.Link, _ []string) error {
 		test(panicker{}, link)
 		return nil
 	})
 	return func(t *testing.T) {
+		device.OnlyRXE(t, "it changes how its process meets the kernel")
 		rxe.RequireGuest(t)
-		rxe.CheckLeaks(t)
-		equal(t, "the child's status", rxe.Start(t, name).Wait(), 0)
+		device.CheckLeaks(t)
+		assert.Zero(t, device.Start(t, name).Wait(), "the child's status")
 	}
 }
 
@@ -88,6 +109,7 @@ func (r *rig) run(name string, test func(*rig)) {
 	r.TB.(*testing.T).Run(name, func(t *testing.T) {
 		ctx, cancel := context.WithTimeout(context.Background(), patience)
 		defer cancel()
+		defer failOnSetupError(t)
 		sub := *r
 		sub.TB, sub.ctx = t, ctx
 		test(&sub)
@@ -96,77 +118,51 @@ func (r *rig) run(name string, test func(*rig)) {
 
 func pathTo(dev *uverbs.Device, from, to netip.Addr) uverbs.Path {
 	for _, entry := range must(dev.GIDs(1)) {
-		if entry.GID.Addr() == from.WithZone("") {
+		if entry.GID.Addr() == from.WithZone("") && entry.Type == uverbs.GIDTypeRoCEv2 {
 			return uverbs.Path{GID: to.As16(), GIDIndex: entry.Index}
 		}
 	}
 	panic("no GID for " + from.String())
 }
 
-// must is for set-up that the test is not about.
+// must unwraps the result of set-up that the test is not about.
 func must[T any](v T, err error) T {
-	check(err)
+	if err != nil {
+		panic(setupError{err})
+	}
 	return v
 }
 
-func check(err error) {
-	if err != nil {
-		panic(err)
+type setupError struct{ error }
+
+// failOnSetupError, when deferred, makes a failed must end its own test alone.
+func failOnSetupError(t testing.TB) {
+	if p := recover(); p != nil {
+		if err, ok := p.(setupError); ok {
+			require.NoError(t, err.error, "set-up")
+		}
+		panic(p)
 	}
 }
 
 func keep[T io.Closer](r *rig, object T) T {
-	r.Cleanup(func() {
-		if err := object.Close(); err != nil {
-			r.Error(err)
-		}
-	})
+	r.Cleanup(func() { assert.NoError(r, object.Close()) })
 	return object
 }
 
-func (r *rig) ok(err error) {
-	r.Helper()
-	if err != nil {
-		r.Fatal(err)
-	}
-}
-
+// wantError requires an error that wraps target and says all the words.
 func wantError(t testing.TB, err, target error, words ...string) {
 	t.Helper()
-	if !errors.Is(err, target) {
-		t.Fatalf("got error %v, want %v", err, target)
-	}
+	require.ErrorIs(t, err, target)
 	for _, word := range words {
-		if !strings.Contains(err.Error(), word) {
-			t.Errorf("%q does not say %q", err, word)
-		}
-	}
-}
-
-func equal[T comparable](t testing.TB, what string, got, want T) {
-	t.Helper()
-	if got != want {
-		t.Errorf("%s is %v, want %v", what, got, want)
-	}
-}
-
-func sameBytes(t testing.TB, got, want []byte) {
-	t.Helper()
-	if !bytes.Equal(got, want) {
-		at := 0
-		for at < min(len(got), len(want)) && got[at] == want[at] {
-			at++
-		}
-		t.Errorf("%d bytes differ from the %d wanted at %d: %.8x, want %.8x", len(got), len(want), at, got[at:], want[at:])
+		assert.ErrorContains(t, err, word)
 	}
 }
 
 func (r *rig) eventually(what string, done func() bool) {
 	r.Helper()
 	for !done() {
-		if r.ctx.Err() != nil {
-			r.Fatalf("timed out waiting until %s", what)
-		}
+		require.NoError(r, r.ctx.Err(), "waiting until %s", what)
 		time.Sleep(time.Millisecond)
 	}
 }
@@ -176,9 +172,7 @@ func (r *rig) event(kind uverbs.EventType) uverbs.Event {
 	r.Helper()
 	for {
 		e, err := r.dev.NextEvent(r.ctx)
-		if err != nil {
-			r.Fatalf("waiting for %v: %v", kind, err)
-		}
+		require.NoError(r, err, "waiting for %v", kind)
 		if e.Type == kind {
 			return e
 		}
@@ -219,7 +213,7 @@ func (r *rig) newEnd(cfg uverbs.QPConfig) end {
 	if cfg.SendCQ == nil {
 		cfg.SendCQ = keep(r, must(r.dev.NewCQ(255)))
 	}
-	cfg.RecvCQ = cfg.SendCQ
+	cfg.RecvCQ, cfg.Caps.Inline = cfg.SendCQ, cmp.Or(cfg.Caps.Inline, 16)
 	return end{keep(r, must(r.pd.NewQP(&cfg))), r, cfg.SendCQ}
 }
 
@@ -235,8 +229,8 @@ func (r *rig) ud() (a, b end) { return r.pair(uverbs.QPConfig{Type: uverbs.UD}) 
 
 func (r *rig) connect(a, b end) {
 	r.Helper()
-	r.ok(bringUp(a.QP, attrFor(r.self, b.Number()), uverbs.StateRTS))
-	r.ok(bringUp(b.QP, attrFor(r.self, a.Number()), uverbs.StateRTS))
+	require.NoError(r, bringUp(a.QP, attrFor(r.self, b.Number()), uverbs.StateRTS))
+	require.NoError(r, bringUp(b.QP, attrFor(r.self, a.Number()), uverbs.StateRTS))
 }
 
 func attrFor(path uverbs.Path, peer uint32) uverbs.QPAttr {
@@ -274,12 +268,12 @@ func bringUp(qp *uverbs.QP, attr uverbs.QPAttr, to uverbs.QPState) error {
 
 func (e end) moveTo(state uverbs.QPState) {
 	e.r.Helper()
-	e.r.ok(e.Modify(uverbs.QPAttr{State: state}, uverbs.AttrState))
+	require.NoError(e.r, e.Modify(uverbs.QPAttr{State: state}, uverbs.AttrState))
 }
 
 func (e end) receive(id uint64, sges []uverbs.SGE) {
 	e.r.Helper()
-	e.r.ok(e.PostRecv(uverbs.RecvRequest{ID: id, SGEs: sges}))
+	require.NoError(e.r, e.PostRecv(uverbs.RecvRequest{ID: id, SGEs: sges}))
 }
 
 // next waits for a completion, whatever its status.
@@ -287,7 +281,7 @@ func (e end) next() uverbs.Completion {
 	e.r.Helper()
 	var c [1]uverbs.Completion
 	_, err := e.cq.Wait(e.r.ctx, uverbs.WaitSleep, c[:])
-	e.r.ok(err)
+	require.NoError(e.r, err)
 	return c[0]
 }
 
@@ -295,9 +289,9 @@ func (e end) next() uverbs.Completion {
 func (e end) expect(op uverbs.CompletionOp) uverbs.Completion {
 	e.r.Helper()
 	c := e.next()
-	if c.Status != uverbs.StatusSuccess || c.Op != op || c.QPN != e.Number() {
-		e.r.Fatalf("got completion %+v, want a success of operation %d on QP %d", c, op, e.Number())
-	}
+	require.Equal(e.r, uverbs.StatusSuccess, c.Status, "request %d", c.ID)
+	require.Equal(e.r, op, c.Op)
+	require.Equal(e.r, e.Number(), c.QPN)
 	return c
 }
 
@@ -305,9 +299,7 @@ func (e end) expect(op uverbs.CompletionOp) uverbs.Completion {
 func (e end) expectFailure(statuses ...uverbs.Status) uverbs.Completion {
 	e.r.Helper()
 	c := e.next()
-	if !slices.Contains(statuses, c.Status) {
-		e.r.Fatalf("request %d ended with %q, want one of %q", c.ID, c.Status, statuses)
-	}
+	require.Contains(e.r, statuses, c.Status, "request %d", c.ID)
 	return c
 }
 
@@ -315,15 +307,13 @@ func (e end) expectFailure(statuses ...uverbs.Status) uverbs.Completion {
 func (e end) post(request uverbs.SendRequest) {
 	e.r.Helper()
 	request.Flags |= uverbs.SendSignaled
-	e.r.ok(e.PostSend(request))
+	require.NoError(e.r, e.PostSend(request))
 }
 
 func (e end) expectNothing() {
 	e.r.Helper()
 	var c [1]uverbs.Completion
-	if must(e.cq.Poll(c[:])) != 0 {
-		e.r.Errorf("unexpected completion %+v", c[0])
-	}
+	assert.Empty(e.r, c[:must(e.cq.Poll(c[:]))])
 }
 
 // sendTo moves a fresh message from e to its connected peer, and checks it.
@@ -332,8 +322,8 @@ func (e end) sendTo(peer end, size int) {
 	src, dst := e.r.source(size), e.r.sink(size+1)
 	peer.receive(7, whole(dst))
 	e.post(uverbs.SendRequest{ID: 8, SGEs: whole(src)})
-	equal(e.r, "the send's id", e.expect(uverbs.CompletedSend).ID, 8)
+	assert.EqualValues(e.r, 8, e.expect(uverbs.CompletedSend).ID, "the send's id")
 	c := peer.expect(uverbs.CompletedRecv)
-	equal(e.r, "the receive's id", c.ID, 7)
-	sameBytes(e.r, dst.Bytes()[:c.Length], src.Bytes())
+	assert.EqualValues(e.r, 7, c.ID, "the receive's id")
+	assert.Equal(e.r, src.Bytes(), dst.Bytes()[:c.Length])
 }

@@ -92,7 +92,7 @@ type SendRequest struct {
 	Operand uint64
 
 	// The destination of a datagram. One that is larger than the port's MTU
-	// completes as a success on soft-RoCE, and is never sent.
+	// is never sent, and on some devices completes as a success.
 	AH        *AH
 	QPN, QKey uint32
 

@@ -7,7 +7,10 @@ import (
 	"slices"
 	"testing"
 
-	"github.com/purerdma/purerdma/test/rxe"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/purerdma/purerdma/test/fixture/device"
 	"github.com/purerdma/purerdma/uverbs"
 )
 
@@ -32,16 +35,16 @@ func TestDatagramsArriveWithTheirSender(t *testing.T) {
 		a.post(uverbs.SendRequest{Op: uverbs.OpSendImm, Imm: 0x01020304, SGEs: whole(src), AH: ah, QPN: b.Number(), QKey: qkey})
 		a.expect(uverbs.CompletedSend)
 		c := b.expect(uverbs.CompletedRecv)
-		equal(r, "the sender", c.SourceQPN, a.Number())
-		equal(r, "the flags", c.Flags&(uverbs.HasGRH|uverbs.HasImm), uverbs.HasGRH|uverbs.HasImm)
-		equal(r, "the immediate", c.Imm, 0x01020304)
-		sameBytes(r, dst.Bytes()[uverbs.GRHSize:c.Length], src.Bytes())
-		sameBytes(r, dst.Bytes()[32:36], r.link.Addr.AsSlice())
+		assert.Equal(r, a.Number(), c.SourceQPN, "the sender")
+		assert.Equal(r, uverbs.HasGRH|uverbs.HasImm, c.Flags&(uverbs.HasGRH|uverbs.HasImm), "the flags")
+		assert.EqualValues(r, 0x01020304, c.Imm, "the immediate")
+		assert.Equal(r, src.Bytes(), dst.Bytes()[uverbs.GRHSize:c.Length])
+		assert.Equal(r, r.link.Addr.AsSlice(), dst.Bytes()[32:36])
 	})
 }
 
 func TestTrafficOverIPv6(t *testing.T) {
-	rxe.RequireGuest(t)
+	device.RequireIsolated(t)
 	onRoutes(t, func(r *rig) {
 		for _, addr := range []netip.Addr{r.link.Addr6, r.link.LinkLocal} {
 			r.self = pathTo(r.dev, addr, addr)
@@ -52,7 +55,7 @@ func TestTrafficOverIPv6(t *testing.T) {
 			d.receive(0, whole(dst))
 			c.post(uverbs.SendRequest{Inline: []byte("v6"), AH: keep(r, must(r.pd.NewAH(r.self))), QPN: d.Number(), QKey: qkey})
 			d.expect(uverbs.CompletedRecv)
-			sameBytes(r, dst.Bytes()[24:], append(addr.AsSlice(), "v6"...))
+			assert.Equal(r, append(addr.AsSlice(), "v6"...), dst.Bytes()[24:])
 		}
 	})
 }
@@ -63,10 +66,10 @@ func TestWriteAndRead(t *testing.T) {
 		src, remote, back := r.source(5000), r.sink(5100), r.sink(5000)
 		a.post(uverbs.SendRequest{Op: uverbs.OpWrite, SGEs: whole(src), RemoteAddr: remote.Addr() + 33, RKey: remote.RKey()})
 		a.expect(uverbs.CompletedWrite)
-		sameBytes(r, remote.Bytes(), slices.Concat(make([]byte, 33), src.Bytes(), make([]byte, 67)))
+		assert.Equal(r, slices.Concat(make([]byte, 33), src.Bytes(), make([]byte, 67)), remote.Bytes())
 		a.post(uverbs.SendRequest{Op: uverbs.OpRead, SGEs: whole(back), RemoteAddr: remote.Addr() + 33, RKey: remote.RKey()})
-		equal(r, "the read's length", a.expect(uverbs.CompletedRead).Length, 5000)
-		sameBytes(r, back.Bytes(), src.Bytes())
+		assert.EqualValues(r, 5000, a.expect(uverbs.CompletedRead).Length, "the read's length")
+		assert.Equal(r, src.Bytes(), back.Bytes())
 		a.post(uverbs.SendRequest{Op: uverbs.OpWrite}) // an empty one needs no key
 		a.expect(uverbs.CompletedWrite)
 		b.expectNothing()
@@ -81,16 +84,16 @@ func TestImmediateData(t *testing.T) {
 			b.receive(1, whole(received))
 			b.receive(2, nil)
 			b.receive(3, nil)
-			r.ok(a.PostSend(
+			require.NoError(r, a.PostSend(
 				uverbs.SendRequest{Op: uverbs.OpSendImm, Imm: 0xa1b2c3d4, SGEs: whole(src)},
 				uverbs.SendRequest{Op: uverbs.OpWriteImm, Imm: 5, SGEs: whole(src), RemoteAddr: written.Addr(), RKey: written.RKey()},
 				uverbs.SendRequest{Op: uverbs.OpSend, Imm: 6},
 			))
-			equal(r, "the send's completion", essence(b.expect(uverbs.CompletedRecv)), arrival{1, 2000, 0xa1b2c3d4, true})
-			equal(r, "the write's completion", essence(b.expect(uverbs.CompletedRecvWrite)), arrival{2, 2000, 5, true})
-			equal(r, "the plain completion", essence(b.expect(uverbs.CompletedRecv)), arrival{id: 3})
-			sameBytes(r, received.Bytes(), src.Bytes())
-			sameBytes(r, written.Bytes(), src.Bytes())
+			assert.Equal(r, arrival{1, 2000, 0xa1b2c3d4, true}, essence(b.expect(uverbs.CompletedRecv)), "the send's completion")
+			assert.Equal(r, arrival{2, 2000, 5, true}, essence(b.expect(uverbs.CompletedRecvWrite)), "the write's completion")
+			assert.Equal(r, arrival{id: 3}, essence(b.expect(uverbs.CompletedRecv)), "the plain completion")
+			assert.Equal(r, src.Bytes(), received.Bytes())
+			assert.Equal(r, src.Bytes(), written.Bytes())
 		}
 	})
 }
@@ -125,8 +128,8 @@ func TestAtomics(t *testing.T) {
 				SGEs: whole(old), RemoteAddr: remote.Addr() + 8, RKey: remote.RKey(),
 			})
 			a.expect(step.done)
-			equal(r, "the old value", binary.NativeEndian.Uint64(old.Bytes()), step.was)
-			sameBytes(r, remote.Bytes(), binary.NativeEndian.AppendUint64(make([]byte, 8), step.now))
+			assert.Equal(r, step.was, binary.NativeEndian.Uint64(old.Bytes()), "the old value")
+			assert.Equal(r, binary.NativeEndian.AppendUint64(make([]byte, 8), step.now), remote.Bytes())
 		}
 	})
 }
@@ -139,14 +142,14 @@ func TestScatterAndGather(t *testing.T) {
 		a.post(uverbs.SendRequest{SGEs: slices.Concat(part(one, 500, 1500), whole(two), part(one, 0, 7))})
 		a.expect(uverbs.CompletedSend)
 		want := slices.Concat(one.Bytes()[500:], two.Bytes(), one.Bytes()[:7])
-		equal(r, "the length", b.expect(uverbs.CompletedRecv).Length, len(want))
-		sameBytes(r, dst.Bytes(), slices.Concat(want[1000:], make([]byte, 1483), want[:1000]))
+		assert.Equal(r, len(want), b.expect(uverbs.CompletedRecv).Length, "the length")
+		assert.Equal(r, slices.Concat(want[1000:], make([]byte, 1483), want[:1000]), dst.Bytes())
 
 		a.post(uverbs.SendRequest{
 			Op: uverbs.OpRead, SGEs: slices.Concat(part(back, 8, 4), part(back, 0, 6)), RemoteAddr: two.Addr(), RKey: two.RKey(),
 		})
 		a.expect(uverbs.CompletedRead)
-		sameBytes(r, back.Bytes(), slices.Concat(two.Bytes()[4:], make([]byte, 2), two.Bytes()[:4]))
+		assert.Equal(r, slices.Concat(two.Bytes()[4:], make([]byte, 2), two.Bytes()[:4]), back.Bytes())
 	})
 }
 
@@ -156,7 +159,7 @@ func TestInlineDataIsCopiedByThePost(t *testing.T) {
 		size := a.Caps().Inline
 		dst, want := r.sink(2*size), noise(2*size)
 		data := bytes.Clone(want)
-		r.ok(a.PostSend( // they wait for the receive
+		require.NoError(r, a.PostSend( // they wait for the receive
 			uverbs.SendRequest{Inline: data[:size]},
 			uverbs.SendRequest{
 				Op: uverbs.OpWrite, Flags: uverbs.SendSignaled, Inline: data[size:], RemoteAddr: dst.Addr() + uint64(size), RKey: dst.RKey(),
@@ -165,7 +168,7 @@ func TestInlineDataIsCopiedByThePost(t *testing.T) {
 		clear(data)
 		b.receive(0, part(dst, 0, size))
 		a.expect(uverbs.CompletedWrite)
-		sameBytes(r, dst.Bytes(), want)
+		assert.Equal(r, want, dst.Bytes())
 	})
 }
 
@@ -174,13 +177,13 @@ func TestOnlySignalledSendsComplete(t *testing.T) {
 		for all, ids := range map[bool][]uint64{false: {2}, true: {1, 2}} {
 			a, _ := r.pair(uverbs.QPConfig{Type: uverbs.RC, SignalAll: all})
 			dst := r.sink(2)
-			r.ok(a.PostSend(uverbs.SendRequest{ID: 1, Op: uverbs.OpWrite, Inline: []byte("a"), RemoteAddr: dst.Addr(), RKey: dst.RKey()}))
+			require.NoError(r, a.PostSend(uverbs.SendRequest{ID: 1, Op: uverbs.OpWrite, Inline: []byte("a"), RemoteAddr: dst.Addr(), RKey: dst.RKey()}))
 			a.post(uverbs.SendRequest{ID: 2, Op: uverbs.OpWrite, Inline: []byte("b"), RemoteAddr: dst.Addr() + 1, RKey: dst.RKey()})
 			for _, id := range ids {
-				equal(r, "the id", a.expect(uverbs.CompletedWrite).ID, id)
+				assert.Equal(r, id, a.expect(uverbs.CompletedWrite).ID, "the id")
 			}
 			a.expectNothing()
-			sameBytes(r, dst.Bytes(), []byte("ab"))
+			assert.Equal(r, []byte("ab"), dst.Bytes())
 		}
 	})
 }
@@ -191,12 +194,12 @@ func TestFenceHoldsASendUntilTheReadIsDone(t *testing.T) {
 		a, b := r.rc()
 		remote, relay, dst := r.source(size), r.sink(size), r.sink(64)
 		b.receive(0, whole(dst))
-		r.ok(a.PostSend(
+		require.NoError(r, a.PostSend(
 			uverbs.SendRequest{Op: uverbs.OpRead, SGEs: whole(relay), RemoteAddr: remote.Addr(), RKey: remote.RKey()},
 			uverbs.SendRequest{Flags: uverbs.SendFenced, SGEs: part(relay, size-64, 64)},
 		))
 		b.expect(uverbs.CompletedRecv)
-		sameBytes(r, dst.Bytes(), remote.Bytes()[size-64:])
+		assert.Equal(r, remote.Bytes()[size-64:], dst.Bytes())
 	})
 }
 
@@ -217,13 +220,13 @@ func TestRingsWrapInOrder(t *testing.T) {
 				sends = append(sends, uverbs.SendRequest{ID: uint64(i), SGEs: part(src, i, 1)})
 				receives = append(receives, uverbs.RecvRequest{ID: uint64(i), SGEs: part(dst, i, 1)})
 			}
-			r.ok(b.PostRecv(receives...))
-			r.ok(a.PostSend(sends...))
+			require.NoError(r, b.PostRecv(receives...))
+			require.NoError(r, a.PostSend(sends...))
 			for _, send := range sends {
-				equal(r, "the send's id", a.expect(uverbs.CompletedSend).ID, send.ID)
-				equal(r, "the receive's id", b.expect(uverbs.CompletedRecv).ID, send.ID)
+				assert.Equal(r, send.ID, a.expect(uverbs.CompletedSend).ID, "the send's id")
+				assert.Equal(r, send.ID, b.expect(uverbs.CompletedRecv).ID, "the receive's id")
 			}
 		}
-		sameBytes(r, dst.Bytes(), src.Bytes())
+		assert.Equal(r, src.Bytes(), dst.Bytes())
 	})
 }

@@ -18,7 +18,7 @@ const (
 	// WaitSleep never spins.
 	WaitSleep
 	// WaitSolicited is WaitSleep that is woken by the arrival of a message sent
-	// with [SendSolicited], and not by other successes. On soft-RoCE a failure
+	// with [SendSolicited], and not by other successes. On some devices a failure
 	// may not wake it either. It is for callers of [CQ.Wait]; endpoints refuse it.
 	WaitSolicited
 )

@@ -8,11 +8,16 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
+
 	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/purerdma/purerdma/test/fixture/device"
 
 	"golang.org/x/sys/unix"
 
-	"github.com/purerdma/purerdma/test/rxe"
 	"github.com/purerdma/purerdma/uverbs"
 )
 
@@ -44,17 +49,17 @@ func TestEveryWaitEndsByCompletionContextOrClose(t *testing.T) {
 			result := start(r.ctx)
 			b.receive(0, nil)
 			a.post(uverbs.SendRequest{Flags: uverbs.SendSolicited})
-			r.ok(<-result)
+			require.NoError(r, <-result)
 
 			ctx, cancel := context.WithCancel(r.ctx)
 			result = start(ctx)
 			cancel()
-			wantError(r, <-result, context.Canceled)
+			require.ErrorIs(r, <-result, context.Canceled)
 
 			result = start(r.ctx)
-			r.ok(b.Close())
-			r.ok(b.cq.Close())
-			wantError(r, <-result, net.ErrClosed)
+			require.NoError(r, b.Close())
+			require.NoError(r, b.cq.Close())
+			require.ErrorIs(r, <-result, net.ErrClosed)
 		}
 	})
 }
@@ -72,7 +77,7 @@ func TestOnlyASolicitedMessageWakesASolicitedWait(t *testing.T) {
 		r.awaitSleeper(b.cq)
 		b.receive(3, nil)
 		a.post(uverbs.SendRequest{Flags: uverbs.SendSolicited})
-		equal(r, "the number of completions at the wake-up", <-count, 3)
+		assert.EqualValues(r, 3, <-count, "the number of completions at the wake-up")
 	})
 }
 
@@ -86,7 +91,7 @@ func TestWaitersShareACQ(t *testing.T) {
 		for id := range waiters {
 			wg.Go(func() {
 				for round := range rounds {
-					check(a.PostSend(uverbs.SendRequest{ID: uint64(id), Op: uverbs.OpWrite, Flags: uverbs.SendSignaled}))
+					assert.NoError(r, a.PostSend(uverbs.SendRequest{ID: uint64(id), Op: uverbs.OpWrite, Flags: uverbs.SendSignaled}))
 					if err := a.cq.WaitUntil(r.ctx, []uverbs.WaitMode{uverbs.WaitAuto, uverbs.WaitSleep}[id%2], func() bool {
 						mu.Lock()
 						defer mu.Unlock()
@@ -95,8 +100,7 @@ func TestWaitersShareACQ(t *testing.T) {
 							completed[c.ID]++
 						}
 						return completed[id] > round
-					}); err != nil {
-						r.Errorf("waiter %d, round %d: %v", id, round, err)
+					}); !assert.NoError(r, err, "waiter %d, round %d", id, round) {
 						return
 					}
 				}
@@ -106,9 +110,8 @@ func TestWaitersShareACQ(t *testing.T) {
 
 		var flag atomic.Bool
 		wg.Go(func() {
-			if err := a.cq.WaitUntil(r.ctx, uverbs.WaitSleep, flag.Load); err != nil || r.ctx.Err() != nil {
-				r.Errorf("Wake did not end the wait: %v", err)
-			}
+			assert.NoError(r, a.cq.WaitUntil(r.ctx, uverbs.WaitSleep, flag.Load))
+			assert.NoError(r, r.ctx.Err(), "Wake did not end the wait")
 		})
 		r.awaitSleeper(a.cq)
 		flag.Store(true)
@@ -124,22 +127,23 @@ func TestDataPathAllocatesNothing(t *testing.T) {
 		for _, cfg := range []uverbs.QPConfig{{Type: uverbs.RC}, {Type: uverbs.UD}, {Type: uverbs.RC, SRQ: srq}} {
 			a, b := r.pair(cfg)
 			for _, mode := range waitModes {
-				equal(r, "allocations when waiting by "+mode.String(), testing.AllocsPerRun(10, func() {
+				assert.Zero(r, testing.AllocsPerRun(10, func() {
 					var got [1]uverbs.Completion
 					var text [8]byte
 					for _, send := range [...]uverbs.SendRequest{{SGEs: []uverbs.SGE{must(mr.SGE(0, 8))}}, {Inline: text[:]}} {
 						receive := uverbs.RecvRequest{SGEs: []uverbs.SGE{must(mr.SGE(64, 64))}}
 						if cfg.SRQ != nil {
-							check(srq.PostRecv(receive))
+							require.NoError(r, srq.PostRecv(receive))
 						} else {
-							check(b.PostRecv(receive))
+							require.NoError(r, b.PostRecv(receive))
 						}
 						must(b.cq.Poll(got[:]))
-						send.Flags, send.AH, send.QPN, send.QKey = uverbs.SendSolicited, ah, b.Number(), qkey
-						check(a.PostSend(send))
+						send.Flags, send.AH, send.QPN, send.QKey = uverbs.SendSolicited|uverbs.SendSignaled, ah, b.Number(), qkey
+						require.NoError(r, a.PostSend(send))
+						must(a.cq.Wait(r.ctx, uverbs.WaitAuto, got[:]))
 						must(b.cq.Wait(r.ctx, mode, got[:]))
 					}
-				}), 0)
+				}), "allocations when waiting by "+mode.String())
 			}
 		}
 	})
@@ -147,7 +151,7 @@ func TestDataPathAllocatesNothing(t *testing.T) {
 
 func TestSleepingAllocatesNothing(t *testing.T) {
 	onRoutes(t, func(r *rig) {
-		a, b := r.rc()
+		a, b := r.pair(uverbs.QPConfig{Type: uverbs.RC, Caps: uverbs.QPCaps{SendDepth: 31}})
 		kick := make(chan struct{}, 1)
 		defer close(kick)
 		go func() {
@@ -155,21 +159,21 @@ func TestSleepingAllocatesNothing(t *testing.T) {
 				for b.cq.Sleepers() == 0 {
 					runtime.Gosched()
 				}
-				check(a.PostSend(uverbs.SendRequest{}))
+				assert.NoError(r, a.PostSend(uverbs.SendRequest{}))
 			}
 		}()
-		equal(r, "allocations", testing.AllocsPerRun(20, func() {
+		assert.Zero(r, testing.AllocsPerRun(20, func() {
 			var got [1]uverbs.Completion
-			check(b.PostRecv(uverbs.RecvRequest{}))
+			require.NoError(r, b.PostRecv(uverbs.RecvRequest{}))
 			kick <- struct{}{}
 			must(b.cq.Wait(r.ctx, uverbs.WaitSleep, got[:]))
-		}), 0)
+		}), "allocations")
 	})
 }
 
 func TestIdleWaitersCostNoCPUAndNoThread(t *testing.T) {
-	link := rxe.Require(t)
-	rxe.CheckLeaks(t)
+	link := device.Require(t)
+	device.CheckLeaks(t)
 	r := newRig(t, link, uverbs.RouteAuto)
 	const waiters, idle = 32, 300 * time.Millisecond
 	threads := pprof.Lookup("threadcreate")
@@ -182,13 +186,11 @@ func TestIdleWaitersCostNoCPUAndNoThread(t *testing.T) {
 		go func() { _ = cq.WaitUntil(ctx, uverbs.WaitAuto, func() bool { looks.Add(1); return false }) }()
 		r.awaitSleeper(cq)
 	}
-	if grown := threads.Count() - before; grown > waiters/4 {
-		t.Errorf("%d waiters took %d new threads", waiters, grown)
-	}
+	assert.LessOrEqual(t, threads.Count()-before, waiters/4, "new threads")
 
 	cpu := func() time.Duration {
 		var used unix.Timespec
-		check(unix.ClockGettime(unix.CLOCK_PROCESS_CPUTIME_ID, &used))
+		require.NoError(r, unix.ClockGettime(unix.CLOCK_PROCESS_CPUTIME_ID, &used))
 		return time.Duration(used.Nano())
 	}
 	// The runtime's own work after the set-up takes any time on a busy host, so
@@ -201,5 +203,5 @@ func TestIdleWaitersCostNoCPUAndNoThread(t *testing.T) {
 		t.Logf("%d waiters, and %v of CPU in %v", waiters, used, idle)
 		return used < idle/10
 	})
-	equal(t, "the number of wake-ups", looks.Load()-seen, 0)
+	assert.Zero(t, looks.Load()-seen, "the number of wake-ups")
 }

@@ -5,8 +5,12 @@ import (
 	"slices"
 	"testing"
 
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
 	"golang.org/x/sys/unix"
 
+	"github.com/purerdma/purerdma/test/fixture/device"
 	"github.com/purerdma/purerdma/uverbs"
 )
 
@@ -33,7 +37,7 @@ func (r *rig) bindable() *uverbs.MR {
 
 func (r *rig) expectWindow(mr *uverbs.MR, text string) {
 	r.Helper()
-	sameBytes(r, mr.Bytes(), slices.Concat(make([]byte, 8), []byte(text), make([]byte, 24-len(text))))
+	assert.Equal(r, slices.Concat(make([]byte, 8), []byte(text), make([]byte, 24-len(text))), mr.Bytes())
 }
 
 func TestType1WindowIsBoundAgainAtWill(t *testing.T) {
@@ -42,18 +46,20 @@ func TestType1WindowIsBoundAgainAtWill(t *testing.T) {
 		one, two := r.bindable(), r.bindable()
 		mw := keep(r, must(r.pd.NewMW(uverbs.MWType1)))
 		first := b.bind(mw, mw.RKey(), one, 0)
-		equal(r, "a write", a.write("one", one.Addr()+8, first), uverbs.StatusSuccess)
-		wantError(r, one.Close(), unix.EBUSY, "window")
+		assert.Equal(r, uverbs.StatusSuccess, a.write("one", one.Addr()+8, first), "a write")
+		if !device.OnModel() {
+			wantError(r, one.Close(), unix.EBUSY, "window")
+		}
 
 		second := b.bind(mw, first, two, 0)
-		equal(r, "a write", a.write("two", two.Addr()+8, second), uverbs.StatusSuccess)
-		r.ok(one.Close())
-		equal(r, "a write with the old key", a.write("old", two.Addr()+8, first), uverbs.StatusRemoteAccess)
+		assert.Equal(r, uverbs.StatusSuccess, a.write("two", two.Addr()+8, second), "a write")
+		require.NoError(r, one.Close())
+		assert.Equal(r, uverbs.StatusRemoteAccess, a.write("old", two.Addr()+8, first), "a write with the old key")
 
 		r.reconnect(a, b)
 		b.post(uverbs.SendRequest{Op: uverbs.OpBindMW, Bind: &uverbs.Bind{MW: mw, Key: second, NewKey: second}})
 		b.expect(uverbs.CompletedBindMW)
-		equal(r, "a write after unbinding", a.write("off", two.Addr()+8, second), uverbs.StatusRemoteAccess)
+		assert.Equal(r, uverbs.StatusRemoteAccess, a.write("off", two.Addr()+8, second), "a write after unbinding")
 		r.expectWindow(one, "one")
 		r.expectWindow(two, "two")
 	})
@@ -65,23 +71,23 @@ func TestType2WindowIsInvalidatedFromEitherSide(t *testing.T) {
 		mr, note := r.bindable(), r.sink(4)
 		mw := keep(r, must(r.pd.NewMW(uverbs.MWType2)))
 		key := b.bind(mw, mw.RKey(), mr, 0)
-		equal(r, "a write", a.write("first", mr.Addr()+8, key), uverbs.StatusSuccess)
+		assert.Equal(r, uverbs.StatusSuccess, a.write("first", mr.Addr()+8, key), "a write")
 		b.post(uverbs.SendRequest{Op: uverbs.OpLocalInvalidate, RKey: key})
 		b.expect(uverbs.CompletedLocalInvalidate)
-		equal(r, "a write after the local invalidate", a.write("late", mr.Addr()+8, key), uverbs.StatusRemoteAccess)
+		assert.Equal(r, uverbs.StatusRemoteAccess, a.write("late", mr.Addr()+8, key), "a write after the local invalidate")
 		r.expectWindow(mr, "first")
 
 		r.reconnect(a, b)
 		key = b.bind(mw, key, mr, uverbs.AccessZeroBased)
-		equal(r, "a zero-based write", a.write("second", 0, key), uverbs.StatusSuccess)
+		assert.Equal(r, uverbs.StatusSuccess, a.write("second", 0, key), "a zero-based write")
 		b.receive(0, whole(note))
 		a.post(uverbs.SendRequest{Op: uverbs.OpSendInvalidate, RKey: key, Inline: []byte("done")})
 		a.expect(uverbs.CompletedSend)
 		c := b.expect(uverbs.CompletedRecv)
-		equal(r, "the flags", c.Flags&(uverbs.HasInvalidatedKey|uverbs.HasImm), uverbs.HasInvalidatedKey)
-		equal(r, "the invalidated key", c.InvalidatedKey, key)
-		sameBytes(r, note.Bytes(), []byte("done"))
-		equal(r, "a write after the remote invalidate", a.write("late", 0, key), uverbs.StatusRemoteAccess)
+		assert.Equal(r, uverbs.HasInvalidatedKey, c.Flags&(uverbs.HasInvalidatedKey|uverbs.HasImm), "the flags")
+		assert.Equal(r, key, c.InvalidatedKey, "the invalidated key")
+		assert.Equal(r, []byte("done"), note.Bytes())
+		assert.Equal(r, uverbs.StatusRemoteAccess, a.write("late", 0, key), "a write after the remote invalidate")
 		r.expectWindow(mr, "second")
 	})
 }
@@ -92,27 +98,43 @@ func TestWindowFaults(t *testing.T) {
 		mr := r.bindable()
 		mw := keep(r, must(r.pd.NewMW(uverbs.MWType2)))
 		key := b.bind(mw, mw.RKey(), mr, 0)
-		wantError(r, b.Close(), unix.EBUSY, "window")
+		if !device.OnModel() {
+			wantError(r, b.Close(), unix.EBUSY, "window")
+		}
 		a.post(uverbs.SendRequest{Op: uverbs.OpRead, SGEs: whole(r.sink(1)), RemoteAddr: mr.Addr() + 8, RKey: key})
 		a.expectFailure(uverbs.StatusRemoteAccess)
 		r.reconnect(a, b)
-		equal(r, "a write beyond the MR", a.write("x", mr.Addr()+32, key), uverbs.StatusRemoteAccess)
+		assert.Equal(r, uverbs.StatusRemoteAccess, a.write("x", mr.Addr()+32, key), "a write beyond the MR")
 
 		r.reconnect(a, b)
 		b.post(uverbs.SendRequest{Op: uverbs.OpBindMW, Bind: &uverbs.Bind{MW: mw, MR: mr, Length: 1, Key: key, NewKey: key}})
 		b.expectFailure(uverbs.StatusBindError, uverbs.StatusFlushed) // it is bound already
 		r.reconnect(a, b)
-		b.post(uverbs.SendRequest{Op: uverbs.OpLocalInvalidate, RKey: key ^ 1})
-		b.expectFailure(localFault...)
+		b.post(uverbs.SendRequest{Op: uverbs.OpLocalInvalidate, RKey: key ^ pick[uint32](1, 1<<20)}) // mlx5 goes by the index alone
+		b.expectFailure(pick(localFault, []uverbs.Status{uverbs.StatusBindError})...)
+	})
+}
+
+// rxe refuses to close such an MR. mlx5_ib closes it, so the window must be dead then.
+func TestAWindowDoesNotOutliveItsMR(t *testing.T) {
+	onRoutes(t, func(r *rig) {
+		a, b := r.rc()
+		mr := r.bindable()
+		mw := keep(r, must(r.pd.NewMW(uverbs.MWType1)))
+		key := b.bind(mw, mw.RKey(), mr, 0)
+		require.ErrorIs(r, mr.Close(), pick[error](unix.EBUSY, nil))
+		assert.Equal(r, pick(uverbs.StatusSuccess, uverbs.StatusRemoteAccess), a.write("late", mr.Addr()+8, key))
+		r.expectWindow(mr, pick("late", ""))
 	})
 }
 
 func TestSoftRoCEBindsOnUCButCannotInvalidateThere(t *testing.T) {
+	device.OnlyRXE(t, "it is about what rxe lacks")
 	onRoutes(t, func(r *rig) {
 		_, b := r.pair(uverbs.QPConfig{Type: uverbs.UC})
 		mr := r.bindable()
 		mw := keep(r, must(r.pd.NewMW(uverbs.MWType2)))
 		err := b.PostSend(uverbs.SendRequest{Op: uverbs.OpLocalInvalidate, RKey: b.bind(mw, mw.RKey(), mr, 0)})
-		wantError(r, err, errors.ErrUnsupported)
+		require.ErrorIs(r, err, errors.ErrUnsupported)
 	})
 }

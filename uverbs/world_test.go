@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"io"
 
+	"github.com/stretchr/testify/require"
+
 	"github.com/purerdma/purerdma/uverbs"
 )
 
@@ -24,8 +26,8 @@ func (r *rig) newWorld() *world {
 	w := &world{rig: r, cq: keep(r, must(r.dev.NewCQ(255))), srq: keep(r, must(r.pd.NewSRQ(nil))), mr: r.sink(64)}
 	w.rc = r.newEnd(uverbs.QPConfig{Type: uverbs.RC, SendCQ: w.cq}).QP
 	w.ud = r.newEnd(uverbs.QPConfig{Type: uverbs.UD, SendCQ: w.cq, SRQ: w.srq}).QP
-	r.ok(bringUp(w.rc, attrFor(r.self, w.rc.Number()), uverbs.StateRTS))
-	r.ok(bringUp(w.ud, attrFor(r.self, 0), uverbs.StateRTS))
+	require.NoError(r, bringUp(w.rc, attrFor(r.self, w.rc.Number()), uverbs.StateRTS))
+	require.NoError(r, bringUp(w.ud, attrFor(r.self, 0), uverbs.StateRTS))
 	w.mw, w.ah = keep(r, must(r.pd.NewMW(uverbs.MWType1))), keep(r, must(r.pd.NewAH(r.self)))
 	return w
 }

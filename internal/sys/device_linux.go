@@ -38,11 +38,23 @@ func call(brief bool, trap, a1, a2, a3 uintptr) (errno Errno) {
 
 // MapShared maps a part of a device node for reading and writing.
 func MapShared(fd int, offset uint64, size int) ([]byte, error) {
-	return unix.Mmap(fd, int64(offset), size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
+	return mmap(fd, offset, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
+}
+
+// mmap makes every mapping of the library.
+func mmap(fd int, offset uint64, size, protection, flags int) ([]byte, error) {
+	if err := reserveMapping(); err != nil {
+		return nil, err
+	}
+	return unix.Mmap(fd, int64(offset), size, protection, flags)
 }
 
 // Unmap removes a whole mapping that this package made.
-func Unmap(mapping []byte) { _ = unix.Munmap(mapping) } // it fails only for another slice
+func Unmap(mapping []byte) {
+	if unix.Munmap(mapping) == nil { // it fails only for another slice
+		returnMapping()
+	}
+}
 
 // Yield lets the kernel run another thread on this CPU.
 func Yield() { _, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0) }

@@ -6,7 +6,7 @@ import "golang.org/x/sys/unix"
 // does not get it: on kernels before 5.12 a write after the fork would move the
 // parent to a copy, and leave the device with the old page.
 func MapForDevice(size int) ([]byte, error) {
-	b, err := unix.Mmap(-1, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
+	b, err := mmap(-1, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
 	if err != nil {
 		return nil, err
 	}
@@ -20,5 +20,5 @@ func MapForDevice(size int) ([]byte, error) {
 
 // MapRegisters maps a device's registers, which are only to be written.
 func MapRegisters(fd int, offset uint64, size int) ([]byte, error) {
-	return unix.Mmap(fd, int64(offset), size, unix.PROT_WRITE, unix.MAP_SHARED)
+	return mmap(fd, offset, size, unix.PROT_WRITE, unix.MAP_SHARED)
 }
