@@ -1,10 +1,11 @@
 # docs/testing.md describes these targets and their variables.
 KERNELS ?= 6.12 6.1
 PACKAGES ?= ./...
+PASSES ?= native race guest
 TESTFLAGS ?=
 BENCHFLAGS ?=
 VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null)
-export KERNELS PACKAGES
+export KERNELS PACKAGES PASSES
 
 GOLANGCI_LINT_VERSION := v2.15.0
 GOLANGCI_LINT := bin/golangci-lint-$(GOLANGCI_LINT_VERSION)/golangci-lint
@@ -20,13 +21,14 @@ TEST_PACKAGES := gcc libc6-dev linux-libc-dev git iproute2 kmod ibverbs-utils ib
 
 INSTALL := scripts/install-packages.sh
 BUILD = CGO_ENABLED=0 go build -trimpath -buildvcs=false -ldflags '$(if $(VERSION),-X main.version=$(VERSION))'
+MODEL_DEMO := bin/connectx run -devices roce scripts/ping-pong.sh bin/scm-pingpong 'the ConnectX model'
 
-.PHONY: build demo bench test test-race soak test-arm64 lint check-api api dist guests clean bin/rxe-guest
+.PHONY: build demo bench test test-full test-race soak test-arm64 cross lint check-api api dist guests clean bin/rxe-guest bin/connectx
 
 build:
 	$(BUILD) -o bin/scm-pingpong ./cmd/scm-pingpong
 
-demo: build bin/rxe-guest
+demo: build bin/rxe-guest bin/connectx
 	@if bin/scm-pingpong --check >/dev/null 2>&1; then \
 		scripts/ping-pong.sh bin/scm-pingpong; \
 	else \
@@ -34,15 +36,24 @@ demo: build bin/rxe-guest
 		$(INSTALL) $(GUEST_PACKAGES) && \
 		bin/rxe-guest run -timeout 5m scripts/ping-pong.sh bin/scm-pingpong </dev/null; \
 	fi
+	@printf '\n%s\n' "The same binary now runs on the software MODEL of a ConnectX (mlx5). These times are not a NIC's."
+	@if bin/connectx run true 2>/dev/null; then \
+		$(MODEL_DEMO); \
+	else \
+		$(INSTALL) $(GUEST_PACKAGES) && bin/rxe-guest run -timeout 5m $(MODEL_DEMO) </dev/null; \
+	fi
 
 test: guests
-	@scripts/test.sh $(TESTFLAGS)
+	@scripts/test.sh -short $(TESTFLAGS)
+
+test-full: guests
+	@scripts/test.sh -timeout 20m $(TESTFLAGS)
 
 test-race: guests
-	@CGO_ENABLED=1 scripts/test.sh -race -timeout 30m $(TESTFLAGS)
+	@PASSES='race guest-race' scripts/test.sh -timeout 30m $(TESTFLAGS)
 
 soak: guests
-	@PURERDMA_SOAK=1 scripts/test.sh -timeout 3h $(TESTFLAGS)
+	@PURERDMA_SOAK=1 PASSES='native guest' scripts/test.sh -timeout 3h $(TESTFLAGS)
 
 bench: build guests
 	@CGO_ENABLED=0 go build -buildvcs=false -o bin/bench ./test/bench
@@ -52,11 +63,16 @@ bench: build guests
 
 # An arm64 guest on an amd64 machine has busybox but none of the machine's own programs.
 ARM64_GUEST = $(CURDIR)/bin/rxe-guest run -arch arm64 -kernel $(firstword $(KERNELS)) -timeout 20m
+ARM64_TEST = GOARCH=arm64 CGO_ENABLED=0 PURERDMA_STRICT=1 go test -count=1 -p 1 -short -exec '$(ARM64_GUEST)' $(TESTFLAGS)
 test-arm64: bin/rxe-guest
 	@$(INSTALL) $(QEMU_arm64) xz-utils
-	GOARCH=arm64 CGO_ENABLED=0 PURERDMA_STRICT=1 go test -count=1 -exec '$(ARM64_GUEST)' $(TESTFLAGS) ./uverbs
+	PURERDMA_DEVICE=rxe $(ARM64_TEST) ./uverbs
+	PURERDMA_DEVICE=model $(ARM64_TEST) ./internal/provider/mlx5 ./uverbs ./rc ./ud
 	GOARCH=arm64 $(BUILD) -o bin/arm64/scm-pingpong ./cmd/scm-pingpong
 	$(ARM64_GUEST) scripts/ping-pong.sh bin/arm64/scm-pingpong </dev/null
+
+cross:
+	@scripts/cross-compile.sh
 
 guests: bin/rxe-guest
 	@$(INSTALL) $(GUEST_PACKAGES) $(TEST_PACKAGES)
@@ -64,6 +80,9 @@ guests: bin/rxe-guest
 
 bin/rxe-guest:
 	@CGO_ENABLED=0 go build -buildvcs=false -o $@ ./test/rxe/cmd/rxe-guest
+
+bin/connectx:
+	@CGO_ENABLED=0 go build -buildvcs=false -o $@ ./test/cmd/connectx
 
 lint: $(GOLANGCI_LINT)
 	@$(INSTALL) shellcheck

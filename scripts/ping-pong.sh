@@ -1,7 +1,9 @@
 #!/bin/sh
 # Runs RC and then UD ping-pong between two processes of the given scm-pingpong, on this machine.
+# A second argument names the device in the headings.
 set -eu
 program=$1
+device=${2:+$2, }
 
 log=$(mktemp)
 server=''
@@ -16,7 +18,7 @@ fail() {
 
 # ping_pong TITLE [CLIENT-FLAG...]
 ping_pong() {
-	printf '\n== %s, on Linux %s ==\n' "$1" "$(uname -rm)"
+	printf '\n== %s, on %sLinux %s ==\n' "$1" "$device" "$(uname -rm)"
 	shift
 	: >"$log"
 	"$program" >>"$log" 2>&1 &

@@ -84,10 +84,10 @@ func withNonlocalBind(b *box) {
 func withMacvlan(b *box) {
 	link := b.links[len(b.links)-1]
 	check(b.t, netlink.LinkAdd(&netlink.Macvlan{LinkAttrs: netlink.LinkAttrs{
-		Name: "eth0", TxQLen: -1, ParentIndex: netdev(b.t, link.Netdev).Attrs().Index, Namespace: netlink.NsFd(b.netns.Fd()),
+		Name: "macvlan0", TxQLen: -1, ParentIndex: netdev(b.t, link.Netdev).Attrs().Index, Namespace: netlink.NsFd(b.netns.Fd()),
 	}}))
-	b.t.Cleanup(func() { b.atNetns(func() error { return netlink.LinkDel(dummy("eth0")) }) })
-	b.atNetns(func() error { return configure(dummy("eth0"), containerAddr) })
+	b.t.Cleanup(func() { b.atNetns(func() error { return netlink.LinkDel(dummy("macvlan0")) }) })
+	b.atNetns(func() error { return configure(dummy("macvlan0"), containerAddr) })
 	awaitGID(b.t, link, containerAddr)
 }
 
