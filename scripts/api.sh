@@ -1,10 +1,12 @@
 #!/bin/sh
-# Holds the exported API against its record in api/. Usage: api.sh APIDIFF check|record
+# Holds the exported API against each release's and against today's record, which are in api/.
+# Usage: api.sh APIDIFF check|record
 # Both fail on an incompatible change. After an addition, check fails until record has run.
 set -eu
 
 apidiff=$(realpath "$1")
 record=$PWD/api/purerdma.export
+releases=$PWD/api/releases
 module=$(go list -m)
 # The record must name no directory of the machine that made it.
 export GOFLAGS='-trimpath -buildvcs=false' CGO_ENABLED=0 GOARCH=amd64
@@ -15,22 +17,26 @@ trap 'rm -rf "$scratch"' EXIT
 # apidiff exits with 0 whatever it finds, and names each internal package that it leaves out.
 # The packages under test/fixture serve only this module's tests.
 changes() {
-	"$apidiff" -m "$@" "$record" "$module" >"$scratch/changes" 2>"$scratch/errors" || { cat "$scratch/errors" >&2; return 1; }
+	"$apidiff" -m "$@" "$module" >"$scratch/changes" 2>"$scratch/errors" || { cat "$scratch/errors" >&2; return 1; }
 	sed -n '/test\/fixture/d; /^- /p' "$scratch/changes"
 }
 
-broken=$(changes -incompatible)
-if [ -n "$broken" ]; then
-	printf 'These changes would break programs that use a release:\n%s\n' "$broken"
-	exit 1
-fi
+# Nothing writes a release's file. Its checksum shows that, also in a checkout without history.
+(cd "$releases" && sha256sum --check --quiet --strict SHA256SUMS)
+for old in "$releases"/*.export "$record"; do
+	broken=$(changes -incompatible "$old")
+	if [ -n "$broken" ]; then
+		printf 'These changes would break programs that use the API in %s:\n%s\n' "${old#"$PWD"/}" "$broken"
+		exit 1
+	fi
+done
 
 if [ "$2" = record ]; then
 	"$apidiff" -m -w "$record" "$module"
 	exit
 fi
 
-added=$(changes)
+added=$(changes "$record")
 if [ -n "$added" ]; then
 	printf '%s\nRun "make api" to record these additions.\n' "$added"
 	exit 1
@@ -41,7 +47,9 @@ mkdir "$scratch/copy"
 find . -name '*.go' -o -name '*.s' -o -name '*.sh' -o -name go.mod -o -name go.sum | tar -c -T - | tar -x -C "$scratch/copy"
 cd "$scratch/copy"
 sed -i 's/\bMaxRejectData\b/maxRejectData/g' cma/*.go
-if ! changes -incompatible | grep -q 'MaxRejectData: removed'; then
-	echo "apidiff did not notice a constant that was removed on purpose"
-	exit 1
-fi
+for old in "$releases"/*.export; do
+	if ! changes -incompatible "$old" | grep -q 'MaxRejectData: removed'; then
+		echo "apidiff did not notice a constant of $old that was removed on purpose"
+		exit 1
+	fi
+done
