@@ -174,7 +174,7 @@ func TestBlueFlameStoresHoldTheirWQEs(t *testing.T) {
 var everything = []string{
 	"opcode 0x1", "opcode 0x8", "opcode 0x9", "opcode 0xa", "opcode 0xb", "opcode 0x10", "opcode 0x11", "opcode 0x12", "opcode 0x25",
 	"fence 0", "fence 1", "fence 4", "inline data across the end", "BlueFlame across the end",
-	"doorbell", "BlueFlame", "arming", "srq", "recv", "RESIZE_CQ", "MODIFY_SRQ", "ALLOC_MW", "full queue",
+	"doorbell", "BlueFlame", "arming 0", "arming 3", "srq", "recv", "RESIZE_CQ", "MODIFY_SRQ", "ALLOC_MW", "full queue",
 	"syndrome 0x1", "syndrome 0x4", "syndrome 0x5", "syndrome 0x12", "syndrome 0x13",
 }
 
@@ -202,7 +202,7 @@ func covered(t transcript) (names []string) {
 				blueFlame = len(e.Data) > 8
 				see(blueFlame, "BlueFlame")
 				see(!blueFlame && e.Index >= 0x800, "doorbell")
-				see(e.Index == 0x20, "arming")
+				see(e.Index == 0x20, "arming %d", e.Data[0]>>4)
 			case connectx.EventSendWQE:
 				see(true, "opcode %#x", e.Data[3])
 				see(true, "fence %d", e.Data[11]>>5)

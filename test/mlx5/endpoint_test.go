@@ -72,18 +72,9 @@ func (e *endpoint) connect() {
 			e.path.gidHigh, e.path.gidLow, e.path.gidIndex = gid[0], gid[1], gidIndex
 			e.path.trafficClass, e.path.flow = p.random.IntN(256), pick(p, 0, p.between(1, 1<<20-1), p.between(1, 1<<20-1))
 		}
-		const route = uverbs.AttrPath | uverbs.AttrMTU | uverbs.AttrDestQPN | uverbs.AttrRecvPSN
-		masks := map[uverbs.QPType][3]uverbs.QPMask{
-			uverbs.UD: {uverbs.AttrQKey, 0, 0},
-			uverbs.UC: {uverbs.AttrAccess, route, 0},
-			uverbs.RC: {
-				uverbs.AttrAccess, route | uverbs.AttrReadsIn | uverbs.AttrRNRTimer,
-				uverbs.AttrReadsOut | uverbs.AttrTimeout | uverbs.AttrRetries | uverbs.AttrRNRRetries,
-			},
-		}[e.kind]
-		e.modify(uverbs.StateInit, masks[0]|uverbs.AttrPKeyIndex|uverbs.AttrPort, psn)
-		e.modify(uverbs.StateRTR, masks[1], psn)
-		e.modify(uverbs.StateRTS, masks[2]|uverbs.AttrSendPSN, psn)
+		for i, mask := range masksToRTS(e.kind) {
+			e.modify(uverbs.StateInit+uverbs.QPState(i), mask, psn)
+		}
 		if e.kind == uverbs.UD {
 			e.do("ah", e.slot, e.path)
 		}

@@ -91,9 +91,12 @@ func runProgram(plan plan) (t transcript) {
 		case round%16 == 3:
 			e.do("resize", e.recvCQ, p.between(smallestCQ, 200))
 			e.do("limit", p.between(1, e.shared.depth-1))
-		case round%16 == 7:
-			e.wakePeer(p.oneIn(2))
+		case round%32 == 7:
+			for range 5 { // an arming's sequence number has two bits
+				e.wakePeer(p.oneIn(2))
+			}
 		case round%16 == 11:
+			p.reliable().writeInline()
 			p.reliable().writeInline()
 		default:
 			e.exchange()
@@ -192,8 +195,8 @@ func (e *endpoint) exchange() {
 // writeInline posts lone WQEs of several blocks, some of which cross the ring's end.
 func (e *endpoint) writeInline() {
 	p := e.program
-	for range 8 {
-		r, length := e.randomRequest(uverbs.OpWrite), pick(p, e.inline, min(e.inline, p.between(29, 220)))
+	for range 12 {
+		r, length := e.randomRequest(uverbs.OpWrite), pick(p, e.inline, p.between(1, min(e.inline, 220)))
 		r.inline, r.local = true, []span{{p.between(0, constantSize-length), length}}
 		e.transfer(r)
 	}
@@ -280,7 +283,7 @@ func (p *program) breakConnection(turn int) {
 	if turn < 5 && turn != 3 || p.oneIn(3) && turn%5 != 3 {
 		p.settle()
 	}
-	reset := p.oneIn(2)
+	reset := turn%2 == 0
 	for _, e := range e.both() {
 		e.disconnect(reset)
 		if !reset {

@@ -2,12 +2,10 @@ package mlx5
 
 import (
 	"encoding/binary"
-	"fmt"
 	"math/rand/v2"
 
 	"github.com/purerdma/purerdma/internal/abi"
 	"github.com/purerdma/purerdma/internal/provider"
-	"github.com/purerdma/purerdma/internal/sys"
 )
 
 // The offsets in an address vector. A send fills in the Q_Key and the QP's number.
@@ -37,7 +35,7 @@ func (c *context) NewAH(pd abi.Handle, attr abi.AHAttr) (provider.AH, error) {
 		return ah, err
 	}
 	if link.needsGRH && attr.IsGlobal == 0 {
-		return ah, fmt.Errorf("%w: port %d needs a GID in every address", sys.EINVAL, attr.Port)
+		return ah, invalid("port %d needs a GID in every address", attr.Port)
 	}
 	v := ah.Vector[:]
 	if attr.IsGlobal != 0 {

@@ -80,7 +80,7 @@ func wantsBlueFlame(setting string) (bool, error) {
 	case "0", "f", "false", "n", "no", "off":
 		return false, nil
 	}
-	return false, fmt.Errorf("%w: %s is %q; set it to 0 to turn BlueFlame off, or to 1", sys.EINVAL, blueFlameVariable, setting)
+	return false, invalid("%s is %q; set it to 0 to turn BlueFlame off, or to 1", blueFlameVariable, setting)
 }
 
 func (c *context) start(resp *contextResp, blueFlame bool) error {

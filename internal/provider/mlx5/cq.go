@@ -89,7 +89,7 @@ func (r *cqRing) put(index uint32, e *cqe) {
 // for the mark of a resize.
 func cqEntries(size uint32) (uint64, error) {
 	if size >= maxCQEs {
-		return 0, tooLarge("%d completions, and a CQ takes %d", size, maxCQEs-1)
+		return 0, invalid("%d completions, and a CQ takes %d", size, maxCQEs-1)
 	}
 	return powerOfTwo(uint64(max(size, 1)) + 1), nil
 }
@@ -112,7 +112,7 @@ func (c *context) NewCQ(init abi.CQInit) (provider.CQ, abi.CQInfo, error) {
 	info, err := c.conn.CreateCQ(init, abi.DriverData{In: abi.Bytes(&req), Out: abi.Bytes(&resp)})
 	if err != nil {
 		c.free(memory)
-		return nil, abi.CQInfo{}, err
+		return nil, abi.CQInfo{}, explainPin(err, memory.ring)
 	}
 	q.handle, q.number, info.Size = info.Handle, resp.CQN, init.Size
 	return q, info, nil
@@ -175,7 +175,7 @@ func (c *cq) Resize(size uint32) (uint32, error) {
 		return 0, err
 	}
 	if queued := c.ring.filled(c.consumer, maxCQEs); queued > int(size) {
-		return 0, tooLarge("%d completions are queued, more than the new size of %d", queued, size)
+		return 0, invalid("%d completions are queued, more than the new size of %d", queued, size)
 	}
 	if entries == uint64(c.ring.mask)+1 {
 		return c.ring.mask, nil
@@ -189,7 +189,7 @@ func (c *cq) Resize(size uint32) (uint32, error) {
 	_, err = c.ctx.conn.ResizeCQ(c.handle, ring.mask, abi.DriverData{In: abi.Bytes(&req)})
 	if err != nil {
 		c.ctx.memory.put(memory)
-		return 0, err
+		return 0, explainPin(err, memory)
 	}
 	marked := c.moveTo(ring)
 	old := c.memory.ring

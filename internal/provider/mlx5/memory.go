@@ -48,8 +48,6 @@ func (m *memory) getRing(size uint64) (piece, error) {
 // power of two, and the piece is aligned to the smaller of the two.
 func (m *memory) get(size int) (piece, error) {
 	p, err := m.take(size)
-	// This also makes each page the process's own before the kernel pins it for
-	// reading: an untouched one is the shared zero page.
 	clear(p.bytes)
 	return p, err
 }

@@ -79,7 +79,7 @@ func (q *qp) create(init abi.QPInit, shape shape) (abi.QPInfo, error) {
 	if err != nil {
 		q.putRegister()
 		c.free(q.memory)
-		return info, err
+		return info, explainPin(err, q.memory.ring)
 	}
 	q.handle, q.number, info.Cap = info.Handle, info.QPN&qpnMask, shape.QPCap
 	if c.uars.static {

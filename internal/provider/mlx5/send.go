@@ -1,11 +1,9 @@
 package mlx5
 
 import (
-	"fmt"
 	"unsafe"
 
 	"github.com/purerdma/purerdma/internal/provider"
-	"github.com/purerdma/purerdma/internal/sys"
 )
 
 // The device's opcodes.
@@ -50,7 +48,7 @@ var controlFlags = [8]uint8{
 	controlSolicited | controlSignaled, controlSolicited | controlSignaled | controlFence,
 }
 
-var errSplitAtomic = fmt.Errorf("%w: this device needs an atomic's 8 bytes in one SGE", sys.EINVAL)
+var errSplitAtomic = invalid("this device needs an atomic's 8 bytes in one SGE")
 
 type sendQueue struct {
 	ring     unsafe.Pointer

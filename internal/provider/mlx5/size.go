@@ -1,11 +1,6 @@
 package mlx5
 
-import (
-	"fmt"
-
-	"github.com/purerdma/purerdma/internal/abi"
-	"github.com/purerdma/purerdma/internal/sys"
-)
+import "github.com/purerdma/purerdma/internal/abi"
 
 // The bytes of a send WQE that are set aside before its data: a window bind on a
 // connected QP, and the control segment and the address on a UD one.
@@ -41,10 +36,6 @@ func (l limits) narrow(attr abi.DeviceAttr) abi.DeviceAttr {
 	return attr
 }
 
-func tooLarge(format string, args ...any) error {
-	return fmt.Errorf("%w: %s", sys.EINVAL, fmt.Sprintf(format, args...))
-}
-
 // shape is the layout of a QP's memory: the receive ring, and then the send ring.
 type shape struct {
 	abi.QPCap
@@ -74,15 +65,15 @@ func (l limits) sizeSends(s *shape, want abi.QPCap, datagram bool) error {
 	}
 	data := uint64(want.SendSGE) * segmentSize
 	if data > room {
-		return tooLarge("%d send SGEs, and the device takes %d", want.SendSGE, room/segmentSize)
+		return invalid("%d send SGEs, and the device takes %d", want.SendSGE, room/segmentSize)
 	}
 	if uint64(want.Inline) > room-inlineHeader {
-		return tooLarge("%d inline bytes, and the device takes %d", want.Inline, room-inlineHeader)
+		return invalid("%d inline bytes, and the device takes %d", want.Inline, room-inlineHeader)
 	}
 	wqe := alignUp(header+max(data, inlineHeader+uint64(want.Inline)), blockSize)
 	s.sendBlocks = powerOfTwo(uint64(want.SendWR)*wqe) / blockSize
 	if s.sendBlocks > l.sendBlocks {
-		return tooLarge("a send depth of %d, and with %d SGEs and %d inline bytes the device takes %d",
+		return invalid("a send depth of %d, and with %d SGEs and %d inline bytes the device takes %d",
 			want.SendWR, want.SendSGE, want.Inline, l.sendBlocks*blockSize/wqe)
 	}
 	s.SendWR, s.SendSGE = uint32(s.sendBlocks*blockSize/wqe), want.SendSGE
@@ -93,10 +84,10 @@ func (l limits) sizeSends(s *shape, want abi.QPCap, datagram bool) error {
 func (l limits) sizeRecvs(s *shape, want abi.QPCap) error {
 	s.recvStride = powerOfTwo(uint64(max(want.RecvSGE, 1)) * segmentSize)
 	if s.recvStride > l.recvWQE {
-		return tooLarge("%d receive SGEs, and the device takes %d", want.RecvSGE, l.recvWQE/segmentSize)
+		return invalid("%d receive SGEs, and the device takes %d", want.RecvSGE, l.recvWQE/segmentSize)
 	}
 	if uint64(want.RecvWR) > l.recvs {
-		return tooLarge("a receive depth of %d, and the device takes %d", want.RecvWR, l.recvs)
+		return invalid("a receive depth of %d, and the device takes %d", want.RecvWR, l.recvs)
 	}
 	// The send ring that follows must start at a block.
 	s.RecvWR = uint32(max(powerOfTwo(uint64(want.RecvWR)), blockSize/s.recvStride))

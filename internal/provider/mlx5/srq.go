@@ -42,7 +42,7 @@ func (c *context) NewSRQ(init abi.SRQInit, lock *sync.Mutex) (provider.SRQ, abi.
 	count := powerOfTwo(uint64(init.MaxWR) + 1)
 	stride := powerOfTwo((1 + uint64(max(init.MaxSGE, 1))) * segmentSize)
 	if count > c.limits.srqs || stride > c.limits.recvWQE {
-		return nil, abi.SRQInfo{}, tooLarge("%d receives of %d SGEs, and the device takes %d of %d",
+		return nil, abi.SRQInfo{}, invalid("%d receives of %d SGEs, and the device takes %d of %d",
 			init.MaxWR, init.MaxSGE, c.limits.srqs-1, c.limits.recvWQE/segmentSize-1)
 	}
 	memory, err := c.newQueueMemory(count * stride)
@@ -61,7 +61,7 @@ func (c *context) NewSRQ(init abi.SRQInit, lock *sync.Mutex) (provider.SRQ, abi.
 	info, err := c.conn.CreateSRQ(init, abi.DriverData{In: abi.Bytes(&req), Out: abi.Bytes(&resp)})
 	if err != nil {
 		c.free(memory)
-		return nil, abi.SRQInfo{}, err
+		return nil, abi.SRQInfo{}, explainPin(err, memory.ring)
 	}
 	s.handle, info.MaxWR, info.MaxSGE = info.Handle, init.MaxWR, init.MaxSGE
 	return s, info, nil

@@ -1,10 +1,7 @@
 package mlx5
 
 import (
-	"fmt"
-
 	"github.com/purerdma/purerdma/internal/provider"
-	"github.com/purerdma/purerdma/internal/sys"
 )
 
 // A bind or an invalidation is a user memory registration (UMR) request. Its
@@ -37,7 +34,7 @@ const (
 	maxWindow = 1 << 31
 )
 
-var errLongWindow = fmt.Errorf("%w: this device binds a window to at most 2 GiB", sys.EINVAL)
+var errLongWindow = invalid("this device binds a window to at most 2 GiB")
 
 // putKeyChange writes a bind or a local invalidation after the control segment at
 // start. It returns the key that changes and the WQE's size, which is zero if the
