@@ -7,7 +7,7 @@ import (
 	"strconv"
 
 	"github.com/purerdma/purerdma/internal/abi"
-	"github.com/purerdma/purerdma/internal/route"
+	"github.com/purerdma/purerdma/internal/cm/route"
 	"github.com/purerdma/purerdma/uverbs"
 )
 

@@ -10,7 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/purerdma/purerdma/internal/abi"
-	"github.com/purerdma/purerdma/internal/route"
+	"github.com/purerdma/purerdma/internal/cm/route"
 	"github.com/purerdma/purerdma/uverbs"
 )
 

@@ -6,7 +6,7 @@ import (
 
 	"github.com/purerdma/purerdma/cr"
 	"github.com/purerdma/purerdma/internal/abi"
-	"github.com/purerdma/purerdma/internal/route"
+	"github.com/purerdma/purerdma/internal/cm/route"
 	"github.com/purerdma/purerdma/rc"
 )
 

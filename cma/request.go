@@ -12,7 +12,7 @@ import (
 	"github.com/purerdma/purerdma/cr"
 	"github.com/purerdma/purerdma/internal/abi"
 	"github.com/purerdma/purerdma/internal/adapter"
-	"github.com/purerdma/purerdma/internal/route"
+	"github.com/purerdma/purerdma/internal/cm/route"
 	"github.com/purerdma/purerdma/rc"
 	"github.com/purerdma/purerdma/ud"
 	"github.com/purerdma/purerdma/uverbs"

@@ -10,7 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/purerdma/purerdma/internal/abi"
-	"github.com/purerdma/purerdma/internal/route"
+	"github.com/purerdma/purerdma/internal/cm/route"
 	"github.com/purerdma/purerdma/uverbs"
 )
 
@@ -34,7 +34,7 @@ func (a *Adapter) reach(ctx context.Context, try attempt, addr netip.AddrPort) (
 	if err != nil || preferred.from == addr.Addr().WithZone("") {
 		return nil, fmt.Errorf("%w: %w", elsewhere, unix.ENETUNREACH)
 	}
-	try.from, try.last = gidSockaddr(source, 0), true
+	try.from, try.last = gidSockaddr(source.GIDEntry, 0), true
 	c, err = a.place(ctx, &try)
 	switch _, strayed = errors.AsType[strayError](err); {
 	case err == nil:
@@ -52,17 +52,17 @@ func (a *Adapter) ends(addr netip.AddrPort) (from, to abi.Sockaddr, err error) {
 	// RoCE has no loopback interface, but a port can reach its own address.
 	if addr.Addr().IsLoopback() {
 		own, err := a.base.GIDs.Pick(route.Want{})
-		if err == nil && !route.Owned(own) {
+		if err == nil && !route.Owned(own.GIDEntry) {
 			err = cmp.Or(a.base.GIDs.CheckPort(), a.otherNamespace(own.GID))
 		}
-		return gidSockaddr(own, 0), gidSockaddr(own, addr.Port()), err
+		return gidSockaddr(own.GIDEntry, 0), gidSockaddr(own.GIDEntry, addr.Port()), err
 	}
 	if a.base.GIDs.Index != nil {
 		source, err := a.base.GIDs.Pick(route.Want{Peer: addr.Addr().As16()})
 		if err != nil {
 			return from, to, err
 		}
-		from = gidSockaddr(source, 0)
+		from = gidSockaddr(source.GIDEntry, 0)
 	}
 	to, err = sockaddr(addr)
 	return from, to, err

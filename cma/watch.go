@@ -2,7 +2,7 @@ package cma
 
 import (
 	"github.com/purerdma/purerdma/internal/abi"
-	"github.com/purerdma/purerdma/internal/route"
+	"github.com/purerdma/purerdma/internal/cm/route"
 	"github.com/purerdma/purerdma/ud"
 )
 
@@ -18,7 +18,7 @@ func (a *Adapter) watchDevice() {
 	}
 	own, err := a.base.GIDs.Pick(route.Want{})
 	if err == nil {
-		a.watch, _, err = a.bind(abi.PortSpaceIB, gidSockaddr(own, 0))
+		a.watch, _, err = a.bind(abi.PortSpaceIB, gidSockaddr(own.GIDEntry, 0))
 	}
 	if err != nil {
 		a.base.Log.Debug("the device's removal would go unnoticed", "err", err)

@@ -4,6 +4,9 @@ import (
 	"bytes"
 	"context"
 	"fmt"
+
+	"github.com/purerdma/purerdma/internal/dcm"
+	"github.com/purerdma/purerdma/internal/record"
 )
 
 // Accept answers a request from Listener.Next with reply, whose Type must be
@@ -14,39 +17,36 @@ import (
 // If Accept fails the record is destroyed, unless the failure is that the
 // record had no request to answer.
 func (r *Record) Accept(ctx context.Context, reply Message) error {
-	if err := r.sendReply(ctx, reply); err != nil {
+	if err := r.conn().sendReply(ctx, reply); err != nil {
 		return err
 	}
-	r.await(ctx)
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	if r.established {
-		return nil
-	}
-	return r.failure()
+	return r.describe(r.base().Await(ctx, record.Connected))
 }
 
-func (r *Record) sendReply(ctx context.Context, reply Message) error {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	if err := r.expect(StateAcceptingData, "Accept"); err != nil {
+func (c *conn) sendReply(ctx context.Context, reply Message) error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if err := c.expect(record.AcceptingData, "Accept"); err != nil {
 		return err
 	}
 	if err := ctx.Err(); err != nil {
-		return r.abort(err)
+		return c.abort(err)
 	}
-	if reply.Type != r.peer.Type {
-		return r.abort(fmt.Errorf("cannot accept a request for %v with a reply for %v", r.peer.Type, reply.Type))
+	if asked := QPType(c.peer.Type); reply.Type != asked {
+		return c.abort(fmt.Errorf("cannot accept a request for %v with a reply for %v", asked, reply.Type))
 	}
-	b, err := encode(opReply, reply, r.local, r.peerVersion)
+	b, err := dcm.EncodeFrame(dcm.OpReply, reply.wire(), c.local, c.peer.Version)
 	if err != nil {
-		return r.abort(err)
+		return c.abort(err)
 	}
-	if err := r.transmit(b); err != nil {
+	if err := c.send(b); err != nil {
 		return err
 	}
-	r.request = nil
-	r.setState(StateAccepted)
+	c.request = nil
+	c.Advance(record.Accepted)
+	if len(c.in) > 0 {
+		c.p.records.Post(func() { c.locked(c.consume) })
+	}
 	return nil
 }
 
@@ -54,64 +54,67 @@ func (r *Record) sendReply(ctx context.Context, reply Message) error {
 // record. The dialer gets privateData in a RejectError. More than
 // MaxPrivateData bytes are an error that leaves the request unanswered.
 func (r *Record) Reject(privateData []byte) error {
-	if err := checkPrivateData(len(privateData)); err != nil {
+	if err := dcm.CheckPrivateData(len(privateData)); err != nil {
 		return fmt.Errorf("cr: Reject: %w", err)
 	}
-	return r.turnDown(opReject, privateData, "Reject")
+	return r.conn().sendRejection(dcm.OpReject, privateData, "Reject")
 }
 
 // Refuse turns a request down on the connection manager's behalf, as when no
 // queue pair can be had, and destroys the record. The dialer gets a
 // RejectError with ByManager set.
-func (r *Record) Refuse() error { return r.turnDown(opRefuse, nil, "Refuse") }
+func (r *Record) Refuse() error { return r.conn().sendRejection(dcm.OpRefuse, nil, "Refuse") }
 
-func (r *Record) turnDown(o op, privateData []byte, call string) error {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	if err := r.expect(StateAcceptingData, call); err != nil {
+func (c *conn) sendRejection(op dcm.Op, privateData []byte, call string) error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if err := c.expect(record.AcceptingData, call); err != nil {
 		return err
 	}
-	if err := r.transmit(encodeRejection(o, r.request, privateData)); err != nil {
-		return err
+	if err := c.sendLast(dcm.RejectFrame(op, c.request, privateData)); err != nil {
+		c.lost(err)
+		return c.public().Err()
 	}
-	r.saidGoodbye = true
-	r.mark(errAnswered)
+	c.Mark(record.ErrRejected)
 	return nil
 }
 
-// takeRequest needs r.mu, as does all below.
-func (r *Record) takeRequest() error {
-	raw := r.in
-	f, ok, err := r.take(opRequest)
-	if ok {
-		r.request, r.peer, r.peerVersion = raw[:f.size], f.Message, f.version
-		r.setState(StateAcceptingData)
+func (c *conn) takeRequest() error {
+	raw := c.in
+	f, err := c.take(dcm.OpRequest)
+	if f.Size == 0 {
+		return err
 	}
-	return err
+	c.request, c.peer = raw[:f.Size], f
+	c.Advance(record.AcceptingData)
+	c.limit(record.Connected, c.p.cfg.HandshakeTimeout)
+	return c.listener.requests.Push(c.Record)
 }
 
 // checkEarlyInput bounds what a dialer sends before it has the reply. A
 // confirmation and a disconnect may wait for Accept, and nothing else.
-func (r *Record) checkEarlyInput() error {
-	if len(r.in) > readySize+len(disconnectWord) {
-		return protocolErrorf("%d bytes follow the request", len(r.in))
+func (c *conn) checkEarlyInput() error {
+	if len(c.in) > len(dcm.ReadyWord+dcm.DisconnectWord) {
+		return protocolErrorf("%d bytes follow the request", len(c.in))
 	}
-	return r.checkConfirmation()
+	return c.checkConfirmation()
 }
 
-func (r *Record) checkConfirmation() error {
-	if bytes.HasPrefix(r.in, disconnectWord) {
-		return errPeerLeft
+func (c *conn) checkConfirmation() error {
+	if bytes.HasPrefix(c.in, []byte(dcm.DisconnectWord)) {
+		return record.ErrPeerLeft
 	}
-	_, err := decode(r.in, opReady)
-	return err
+	if _, err := dcm.DecodeFrame(c.in, dcm.OpReady); err != nil {
+		return protocolErrorf("%w", err)
+	}
+	return nil
 }
 
-func (r *Record) takeConfirmation() error {
-	if err := r.checkConfirmation(); err != nil || len(r.in) < readySize {
+func (c *conn) takeConfirmation() error {
+	if err := c.checkConfirmation(); err != nil || len(c.in) < len(dcm.ReadyWord) {
 		return err
 	}
-	r.in = r.in[readySize:]
-	r.establish()
+	c.in = c.in[len(dcm.ReadyWord):]
+	c.establish()
 	return nil
 }

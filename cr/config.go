@@ -7,7 +7,7 @@ import (
 	"os"
 	"time"
 
-	"github.com/purerdma/purerdma/internal/defaults"
+	"github.com/purerdma/purerdma/internal/record"
 )
 
 // Config tunes a Poller. A nil Config and zero fields mean the defaults.
@@ -51,9 +51,9 @@ func (c *Config) withDefaults() (Config, error) {
 	if cfg.MaxPending < 0 {
 		return Config{}, fmt.Errorf("cr: MaxPending %d is negative: %w", cfg.MaxPending, os.ErrInvalid)
 	}
-	cfg.HandshakeTimeout = cmp.Or(cfg.HandshakeTimeout, defaults.HandshakeTimeout)
-	cfg.MaxPending = cmp.Or(cfg.MaxPending, defaults.MaxPending)
-	cfg.KeepAlive = cmp.Or(cfg.KeepAlive, defaults.KeepAlive)
+	cfg.HandshakeTimeout = cmp.Or(cfg.HandshakeTimeout, record.HandshakeTimeout)
+	cfg.MaxPending = cmp.Or(cfg.MaxPending, record.MaxPending)
+	cfg.KeepAlive = cmp.Or(cfg.KeepAlive, record.KeepAlive)
 	cfg.Logger = cmp.Or(cfg.Logger, slog.New(slog.DiscardHandler))
 	return cfg, nil
 }

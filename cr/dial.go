@@ -1,11 +1,14 @@
 package cr
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"net/netip"
 
-	"golang.org/x/sys/unix"
+	"github.com/purerdma/purerdma/internal/dcm"
+	"github.com/purerdma/purerdma/internal/record"
+	"github.com/purerdma/purerdma/internal/sys"
 )
 
 // Connect opens a TCP connection to addr, sends a request, and returns once a
@@ -19,98 +22,85 @@ import (
 // errno, ctx.Err(), os.ErrDeadlineExceeded for Config.HandshakeTimeout, a
 // *RejectError, ErrNoReply, ErrProtocol or net.ErrClosed.
 func (p *Poller) Connect(ctx context.Context, addr netip.AddrPort, request func(local netip.AddrPort) (Message, error)) (*Record, error) {
-	addr = unmapped(addr)
+	c := &conn{remote: unmapped(addr)}
+	err := cmp.Or(p.records.Err(), ctx.Err())
 	if request == nil {
-		return nil, handshakeError(addr, errors.New("request function is nil"))
-	}
-	r, err := p.startDial(ctx, addr)
-	if err != nil {
-		return nil, handshakeError(addr, err)
-	}
-	m, err := request(r.local)
-	if err == nil {
-		err = ctx.Err()
+		err = errors.New("request function is nil")
 	}
 	if err == nil {
-		err = r.offer(m)
+		c.socket, c.local, err = sys.DialTCP(c.remote)
+	}
+	if err == nil {
+		err = p.add(c, record.ConnPending)
 	}
 	if err != nil {
-		r.destroy(err)
+		return nil, handshakeError(c.remote, err)
 	}
-	r.await(ctx)
-	if err := r.Err(); err != nil {
-		<-r.reaped
+	c.limit(record.Connected, p.cfg.HandshakeTimeout)
+
+	m, err := request(c.local)
+	if err = cmp.Or(err, ctx.Err()); err == nil {
+		err = c.offer(m.wire())
+	}
+	if err != nil {
+		c.Mark(err)
+	}
+	_ = c.Await(ctx, record.RTUPending) // Err has the cause
+	// Bytes that came with the reply are handled under the lock.
+	c.locked(func() { err = c.public().Err() })
+	if err != nil {
+		<-c.Reaped()
 		return nil, err
 	}
-	return r, nil
+	return c.public(), nil
 }
 
-func (p *Poller) startDial(ctx context.Context, addr netip.AddrPort) (*Record, error) {
-	p.mu.Lock()
-	err := p.closed
-	p.mu.Unlock()
-	if err == nil {
-		err = ctx.Err()
-	}
-	if err != nil {
-		return nil, err
-	}
-	fd, local, err := dialSocket(addr)
-	if err != nil {
-		return nil, err
-	}
-	r := &Record{fd: fd, local: local, remote: addr}
-	return r, p.adopt(r, StateConnPending)
+func unmapped(addr netip.AddrPort) netip.AddrPort {
+	return netip.AddrPortFrom(addr.Addr().Unmap(), addr.Port())
 }
 
-func (r *Record) offer(m Message) error {
-	b, err := encode(opRequest, m, r.local, versionCurrent)
-	if err != nil {
-		return err
+func (c *conn) offer(m dcm.Message) error {
+	b, err := dcm.EncodeFrame(dcm.OpRequest, m, c.local, dcm.Version)
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if err == nil && c.State() == record.ConnPending {
+		c.request, c.dialed = b, m.Type
+		c.sendRequest(c.p.epoll.Add)
 	}
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	if r.state == StateConnPending {
-		r.request, r.dialed = b, m.Type
-		r.sendRequest(unix.EPOLL_CTL_ADD)
-	}
-	return nil
+	return err
 }
 
 // sendRequest is first tried by Connect, which spares the poller a wake-up
 // whenever TCP has connected by then. A failed connect shows as the error of
-// the write. It needs r.mu.
-func (r *Record) sendRequest(epollOp int) {
-	var events uint32
-	switch err := send(r.fd, r.request); err {
+// the write, and EAGAIN means that TCP is still connecting.
+func (c *conn) sendRequest(watch func(sys.Socket, uint64, sys.Interest) error) {
+	next := sys.Writable
+	switch err := c.socket.Send(c.request); err {
 	case nil:
-		r.request, events = nil, unix.EPOLLIN
-		r.setState(StateRepPending)
-	case unix.EAGAIN:
-		events = unix.EPOLLOUT
+		c.request, next = nil, sys.Readable
+		c.Advance(record.RepPending)
+	case sys.EAGAIN:
 	default:
-		r.lost(err)
+		c.lost(err)
 		return
 	}
-	if err := r.p.watch(epollOp, r.fd, r.id, events); err != nil {
-		r.mark(err)
+	if err := watch(c.socket, c.ID(), next); err != nil {
+		c.Mark(err)
 	}
 }
 
-// takeReply needs r.mu.
-func (r *Record) takeReply() error {
-	f, ok, err := r.take(opReply, opReject, opRefuse)
+func (c *conn) takeReply() error {
+	f, err := c.take(dcm.OpReply, dcm.OpReject, dcm.OpRefuse)
 	switch {
-	case !ok:
+	case f.Size == 0:
 		return err
-	case f.op != opReply:
-		return &RejectError{PrivateData: f.PrivateData, ByManager: f.op == opRefuse}
-	case f.Type != r.dialed:
-		return protocolErrorf("reply for %v to a request for %v", f.Type, r.dialed)
+	case f.Op != dcm.OpReply:
+		return &RejectError{PrivateData: f.PrivateData, ByManager: f.Op == dcm.OpRefuse}
+	case f.Type != c.dialed:
+		return protocolErrorf("reply for %v to a request for %v", QPType(f.Type), QPType(c.dialed))
 	}
-	r.peer = f.Message
-	r.setState(StateRTUPending)
-	r.settle()
+	c.peer = f
+	c.Advance(record.RTUPending)
 	return nil
 }
 
@@ -119,19 +109,20 @@ func (r *Record) takeReply() error {
 // A UD record closes it, and stays until Destroy. If the message cannot be
 // sent, the record is destroyed.
 func (r *Record) Confirm() error {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	if err := r.expect(StateRTUPending, "Confirm"); err != nil {
+	c := r.conn()
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if err := c.expect(record.RTUPending, "Confirm"); err != nil {
 		return err
 	}
-	if r.peer.Type == RC {
-		if err := setOptions(r.fd, keepAliveOptions(r.p.cfg.KeepAlive)...); err != nil {
-			return r.abort(err)
+	if c.peer.Type == dcm.RC {
+		if err := c.socket.SetKeepAlive(c.p.cfg.KeepAlive); err != nil {
+			return c.abort(err)
 		}
 	}
-	if err := r.transmit(readyWord); err != nil {
+	if err := c.send([]byte(dcm.ReadyWord)); err != nil {
 		return err
 	}
-	r.establish()
+	c.establish()
 	return nil
 }

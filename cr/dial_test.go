@@ -12,7 +12,12 @@ import (
 	"testing"
 	"time"
 
+	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
+
+	"github.com/purerdma/purerdma/internal/dcm"
+	"github.com/purerdma/purerdma/internal/record"
+	"github.com/purerdma/purerdma/internal/sys"
 )
 
 func TestHandshakeOnEveryFamily(t *testing.T) {
@@ -32,7 +37,7 @@ func TestHandshakeOnEveryFamily(t *testing.T) {
 			t.Run(fmt.Sprint(c.name, " ", typ), func(t *testing.T) {
 				p := newPoller(t, Config{})
 				l, err := p.Listen(c.listen)
-				must(t, err)
+				require.NoError(t, err)
 				fds, ip := openFDs(t), netip.MustParseAddr(c.dial)
 				d, a := connectPair(t, p, l, netip.AddrPortFrom(ip, l.Addr().Port()), typ)
 
@@ -50,8 +55,8 @@ func TestHandshakeOnEveryFamily(t *testing.T) {
 				a.Destroy()
 				awaitEmpty(t, p)
 				a.Peer().PrivateData[0] = 'j'
-				wantMessage(t, a.Peer(), message(typ, 1, "hello"))
-				wantMessage(t, d.Peer(), message(typ, 2, "welcome"))
+				require.Equal(t, message(typ, 1, "hello"), a.Peer())
+				require.Equal(t, message(typ, 2, "welcome"), d.Peer())
 				if s := p.Stats(); s.Reaped != 2 || s.HandshakesFailed != 0 || openFDs(t) != fds {
 					t.Errorf("%+v, and %d sockets", s, openFDs(t)-fds)
 				}
@@ -60,29 +65,17 @@ func TestHandshakeOnEveryFamily(t *testing.T) {
 	}
 }
 
-// The kernel reports a scope only for link-local addresses, and lo has none.
-func TestZonesConvertBothWays(t *testing.T) {
-	for _, zone := range []string{"%lo", "%1"} {
-		fd, sa, err := openSocket(netip.MustParseAddrPort("[fe80::1" + zone + "]:7"))
-		must(t, err)
-		if got := addrPortOf(fd, sa).String(); got != "[fe80::1%lo]:7" {
-			t.Errorf("zone %s gives %s", zone, got)
-		}
-		must(t, unix.Close(fd))
-	}
-}
-
 func TestDialerAgainstCapturedListener(t *testing.T) {
 	x := captures(t)[0]
 	peer, request, result := dialRaw(bounded(t), t, newPoller(t, Config{}), captured(RC, 0x18, 4, "hello"))
 	port := peer.RemoteAddr().(*net.TCPAddr).Port
-	wantBytes(t, request, patched(x[0], 66, byte(port>>8), byte(port), 127, 0, 0, 1))
+	require.Equal(t, patched(x[0], 66, byte(port>>8), byte(port), 127, 0, 0, 1), request)
 	peer.drip(x[1])
 	d := receive(t, result)
-	must(t, d.err)
-	wantMessage(t, d.r.Peer(), captured(RC, 0x16, 4, "welcome"))
-	must(t, d.r.Confirm())
-	wantBytes(t, peer.read(4), x[2])
+	require.NoError(t, d.err)
+	require.Equal(t, captured(RC, 0x16, 4, "welcome"), d.r.Peer())
+	require.NoError(t, d.r.Confirm())
+	require.Equal(t, x[2], peer.read(4))
 	d.r.Disconnect()
 	peer.expectClose(x[3])
 }
@@ -100,9 +93,9 @@ func TestRejectionReachesTheDialer(t *testing.T) {
 			t.Fatalf("69 bytes give %v and state %v", err, r.State())
 		}
 		if c.byManager {
-			must(t, r.Refuse())
+			require.NoError(t, r.Refuse())
 		} else {
-			must(t, r.Reject([]byte(c.data)))
+			require.NoError(t, r.Reject([]byte(c.data)))
 		}
 		err := receive(t, result).err
 		reject, ok := errors.AsType[*RejectError](err)
@@ -110,7 +103,7 @@ func TestRejectionReachesTheDialer(t *testing.T) {
 			!strings.Contains(err.Error(), c.data) || strings.Contains(err.Error(), "manager") != c.byManager {
 			t.Fatalf("want %+v, got %v", c, err)
 		}
-		wantErr(t, r.Refuse(), net.ErrClosed)
+		require.ErrorIs(t, r.Refuse(), net.ErrClosed)
 	}
 	awaitEmpty(t, p)
 	if n := p.Stats().HandshakesFailed; n != 6 {
@@ -122,16 +115,16 @@ func TestRejectionReachesTheDialer(t *testing.T) {
 func failedDial(t *testing.T, p *Poller, result <-chan dialResult, want error) {
 	t.Helper()
 	d := receive(t, result)
-	wantErr(t, d.err, want)
+	require.ErrorIs(t, d.err, want)
 	if s := p.Stats(); d.r != nil || len(s.Records) != 0 || errors.Is(d.err, io.EOF) {
 		t.Fatalf("%v, with record %v and counts %v", d.err, d.r, s.Records)
 	}
 }
 
 func TestMalformedRepliesFailTheDial(t *testing.T) {
-	valid := wire(t, opReply, message(RC, 2, ""))
+	valid := wire(t, dcm.OpReply, message(RC, 2, ""))
 	cases := malformed(valid)
-	cases["UD for RC"] = wire(t, opReply, message(UD, 2, ""))
+	cases["UD for RC"] = wire(t, dcm.OpReply, message(UD, 2, ""))
 	for name, reply := range cases {
 		t.Run(name, func(t *testing.T) {
 			p := newPoller(t, Config{})
@@ -139,7 +132,7 @@ func TestMalformedRepliesFailTheDial(t *testing.T) {
 			peer.write(reply)
 			want := ErrProtocol
 			if strings.HasPrefix(string(reply), string(valid)) {
-				want = errPeerLeft
+				want = record.ErrPeerLeft
 			}
 			failedDial(t, p, result, want)
 			peer.expectClose(nil)
@@ -148,7 +141,7 @@ func TestMalformedRepliesFailTheDial(t *testing.T) {
 }
 
 func TestListenerThatDiesAtEachStep(t *testing.T) {
-	reply := wire(t, opReply, message(RC, 2, "welcome"))
+	reply := wire(t, dcm.OpReply, message(RC, 2, "welcome"))
 	for _, die := range []func(rawPeer){rawPeer.hangUp, rawPeer.reset} {
 		p := newPoller(t, Config{})
 		for _, sent := range []int{0, 1, 20, headerSize, len(reply) - 1} {
@@ -164,33 +157,33 @@ func TestListenerThatDiesAtEachStep(t *testing.T) {
 			die(newRawPeer(t, c, err))
 			return message(RC, 1, ""), nil
 		})
-		wantErr(t, err, ErrNoReply)
+		require.ErrorIs(t, err, ErrNoReply)
 
 		peer, _, result := dialRaw(bounded(t), t, p, message(RC, 1, ""))
 		peer.write(reply)
 		d := receive(t, result)
-		must(t, d.err)
+		require.NoError(t, d.err)
 		die(peer)
 		receive(t, d.r.Reaped())
-		wantErr(t, d.r.Confirm(), errPeerLeft)
+		require.ErrorIs(t, d.r.Confirm(), record.ErrPeerLeft)
 	}
 }
 
 // boundPort returns a TCP socket that holds a port and does not listen yet.
 func boundPort(t *testing.T) (int, netip.AddrPort) {
 	fd, err := unix.Socket(unix.AF_INET, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
-	must(t, err)
+	require.NoError(t, err)
 	t.Cleanup(func() { _ = unix.Close(fd) })
-	must(t, unix.Bind(fd, &unix.SockaddrInet4{Addr: loopback4.Addr().As4()}))
-	addr, err := localAddr(fd)
-	must(t, err)
+	require.NoError(t, unix.Bind(fd, &unix.SockaddrInet4{Addr: loopback4.Addr().As4()}))
+	addr, err := sys.Socket(fd).LocalAddr()
+	require.NoError(t, err)
 	return fd, addr
 }
 
 // stuckPort returns a listener whose backlog is full, so that it drops SYNs.
 func stuckPort(t *testing.T) (int, netip.AddrPort) {
 	fd, addr := boundPort(t)
-	must(t, unix.Listen(fd, 0))
+	require.NoError(t, unix.Listen(fd, 0))
 	rawDial(t, addr)
 	eventually(t, "the backlog is full", func() bool {
 		n, _ := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, 0)
@@ -210,7 +203,7 @@ func TestDialThatCannotStartNamesTheCause(t *testing.T) {
 	_, addr = rawListen(t)
 	noGID := errors.New("no GID")
 	_, err := p.Connect(ctx, addr, func(netip.AddrPort) (Message, error) { return Message{}, noGID })
-	wantErr(t, err, noGID)
+	require.ErrorIs(t, err, noGID)
 	badMTU := m
 	badMTU.MTU = 1500
 	for cause, request := range map[string]func(netip.AddrPort) (Message, error){
@@ -234,19 +227,15 @@ func TestRequestWaitsForASlowTCPConnect(t *testing.T) {
 	fd, addr := stuckPort(t)
 	result := startConnect(bounded(t), p, addr, message(RC, 1, ""))
 	eventually(t, "the request is held back", func() bool {
-		p.mu.Lock()
-		r := p.records[p.lastID]
-		p.mu.Unlock()
-		if r == nil {
-			return false
+		c, found := p.records.Find(1).(*conn)
+		if found {
+			c.locked(func() { found = c.request != nil })
 		}
-		r.mu.Lock()
-		defer r.mu.Unlock()
-		return r.request != nil
+		return found
 	})
-	must(t, unix.Listen(fd, 8)) // the retransmitted SYN finds room
+	require.NoError(t, unix.Listen(fd, 8)) // the retransmitted SYN finds room
 	awaitCount(t, p, StateRepPending, 1)
-	must(t, unix.Shutdown(fd, unix.SHUT_RDWR))
+	require.NoError(t, unix.Shutdown(fd, unix.SHUT_RDWR))
 	failedDial(t, p, result, ErrNoReply)
 }
 
@@ -264,7 +253,7 @@ func TestDialCancelledAtEachStep(t *testing.T) {
 	defer cancel()
 	l, addr := rawListen(t)
 	_, err := p.Connect(ctx, addr, func(netip.AddrPort) (Message, error) { cancel(); return m, nil })
-	wantErr(t, err, context.Canceled)
+	require.ErrorIs(t, err, context.Canceled)
 	c, err := l.AcceptTCP()
 	newRawPeer(t, c, err).expectClose(nil)
 
@@ -289,14 +278,10 @@ func TestDialTimesOutAtEachStep(t *testing.T) {
 
 	p = newPoller(t, Config{})
 	peer, _, result := dialRaw(bounded(t), t, p, m)
-	peer.write(wire(t, opReply, m))
+	peer.write(wire(t, dcm.OpReply, m))
 	d := receive(t, result)
-	must(t, d.err)
-	letTimersRunOut(p)
+	require.NoError(t, d.err)
+	fireTimer(d.r)
 	peer.expectClose(nil)
-	wantErr(t, d.r.Confirm(), os.ErrDeadlineExceeded)
+	require.ErrorIs(t, d.r.Confirm(), os.ErrDeadlineExceeded)
 }
-
-// letTimersRunOut reaches a late step's timeout without a limit so short that
-// a loaded machine would miss the earlier steps.
-func letTimersRunOut(p *Poller) { p.expireTimers(time.Now().Add(2 * p.cfg.HandshakeTimeout)) }

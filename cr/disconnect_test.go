@@ -6,7 +6,10 @@ import (
 	"testing"
 	"time"
 
+	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
+
+	"github.com/purerdma/purerdma/internal/dcm"
 )
 
 func TestDisconnectTellsCleanFromCrash(t *testing.T) {
@@ -30,7 +33,7 @@ func TestDisconnectTellsCleanFromCrash(t *testing.T) {
 			gone := watchDisconnect(r)
 			c.act(peer)
 			err := receive(t, gone)
-			wantErr(t, err, c.want)
+			require.ErrorIs(t, err, c.want)
 			peer.hangUp()
 			if errors.Is(err, io.EOF) || r.State() != StateDisconnected || r.Err() != nil || openFDs(t) != fds {
 				t.Errorf("%v: state %v, Err %v, %d sockets", err, r.State(), r.Err(), openFDs(t)-fds)
@@ -52,10 +55,10 @@ func TestOnlyThePeerHearsOfALocalClose(t *testing.T) {
 		unheard, heard := watchDisconnect(local), watchDisconnect(remote)
 		if i&2 != 0 {
 			local.Disconnect()
-			must(t, receive(t, heard))
+			require.NoError(t, receive(t, heard))
 		} else {
 			local.Destroy()
-			wantErr(t, receive(t, heard), errPeerCrashed)
+			require.ErrorIs(t, receive(t, heard), errPeerCrashed)
 		}
 		remote.Disconnect()
 		receive(t, local.Reaped())
@@ -72,22 +75,22 @@ func TestDisconnectWithUnreadInputSendsNoReset(t *testing.T) {
 	resume := stall(t, p)
 	peer.write(disconnectWord)
 	eventually(t, "the input has arrived", func() bool {
-		n, _ := unix.IoctlGetInt(r.fd, unix.SIOCINQ)
+		n, _ := unix.IoctlGetInt(r.fd(), unix.SIOCINQ)
 		return n > 0
 	})
 	r.Disconnect()
 	resume()
 	got, err := io.ReadAll(peer)
-	must(t, err)
-	wantBytes(t, got, disconnectWord)
+	require.NoError(t, err)
+	require.Equal(t, disconnectWord, got)
 }
 
 // deafen makes a socket drop every packet, as if its host had been cut off.
 func deafen(t *testing.T, c rawPeer) {
-	must(t, c.SetKeepAlive(false))
+	require.NoError(t, c.SetKeepAlive(false))
 	raw, err := c.SyscallConn()
-	must(t, err)
-	must(t, raw.Control(func(fd uintptr) {
+	require.NoError(t, err)
+	require.NoError(t, raw.Control(func(fd uintptr) {
 		eventually(t, "nothing is left to retransmit, which would be a sign of life", func() bool {
 			n, _ := unix.IoctlGetInt(int(fd), unix.SIOCOUTQ)
 			return n == 0
@@ -95,7 +98,7 @@ func deafen(t *testing.T, c rawPeer) {
 		dropAll := unix.SockFprog{Len: 1, Filter: &unix.SockFilter{Code: unix.BPF_RET | unix.BPF_K}}
 		err = unix.SetsockoptSockFprog(int(fd), unix.SOL_SOCKET, unix.SO_ATTACH_FILTER, &dropAll)
 	}))
-	must(t, err)
+	require.NoError(t, err)
 }
 
 func TestKeepAliveNoticesAPeerThatIsCutOff(t *testing.T) {
@@ -107,21 +110,21 @@ func TestKeepAliveNoticesAPeerThatIsCutOff(t *testing.T) {
 
 	for _, hearsConfirmation := range []bool{true, false} {
 		peer, _, result := dialRaw(bounded(t), t, p, message(RC, 1, ""))
-		peer.write(wire(t, opReply, message(RC, 2, "")))
+		peer.write(wire(t, dcm.OpReply, message(RC, 2, "")))
 		d := receive(t, result)
-		must(t, d.err)
+		require.NoError(t, d.err)
 		if hearsConfirmation {
-			must(t, d.r.Confirm())
-			peer.read(readySize)
+			require.NoError(t, d.r.Confirm())
+			peer.read(len(readyWord))
 			deafen(t, peer)
 		} else {
 			deafen(t, peer)
-			must(t, d.r.Confirm())
+			require.NoError(t, d.r.Confirm())
 		}
 		cutOff = append(cutOff, d.r)
 	}
 	for _, r := range cutOff {
-		wantErr(t, receive(t, watchDisconnect(r)), unix.ETIMEDOUT)
+		require.ErrorIs(t, receive(t, watchDisconnect(r)), unix.ETIMEDOUT)
 	}
 	if s := alive.State(); s != StateConnected {
 		t.Errorf("an idle connection with a live peer is in %v", s)
@@ -133,10 +136,10 @@ func TestKeepAliveIsOnUnlessNegative(t *testing.T) {
 		p, l := newListener(t, Config{KeepAlive: limit})
 		d, a := connectPair(t, p, l, l.Addr(), RC)
 		for _, r := range []*Record{d, a} {
-			on, err := unix.GetsockoptInt(r.fd, unix.SOL_SOCKET, unix.SO_KEEPALIVE)
-			must(t, err)
-			timeout, err := unix.GetsockoptInt(r.fd, unix.IPPROTO_TCP, unix.TCP_USER_TIMEOUT)
-			must(t, err)
+			on, err := unix.GetsockoptInt(r.fd(), unix.SOL_SOCKET, unix.SO_KEEPALIVE)
+			require.NoError(t, err)
+			timeout, err := unix.GetsockoptInt(r.fd(), unix.IPPROTO_TCP, unix.TCP_USER_TIMEOUT)
+			require.NoError(t, err)
 			if got := [2]int{on, timeout}; got != want {
 				t.Errorf("KeepAlive %v sets %v, want %v", limit, got, want)
 			}

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"net/netip"
 )
 
 var (
@@ -18,13 +19,9 @@ var (
 )
 
 var (
-	errPeerLeft       = errors.New("peer left before the handshake was complete")
-	errPeerCrashed    = errors.New("peer went away without disconnecting")
-	errEvicted        = errors.New("peer sent no request and its place was needed")
-	errAnswered       = fmt.Errorf("request was rejected: %w", net.ErrClosed)
-	errDestroyed      = fmt.Errorf("record was destroyed: %w", net.ErrClosed)
-	errListenerClosed = fmt.Errorf("listener was closed: %w", net.ErrClosed)
-	errPollerClosed   = fmt.Errorf("poller was closed: %w", net.ErrClosed)
+	errPeerCrashed  = errors.New("peer went away without disconnecting")
+	errEvicted      = errors.New("peer sent no request and its place was needed")
+	errPollerClosed = fmt.Errorf("poller was closed: %w", net.ErrClosed)
 )
 
 // RejectError is a listener's refusal of a request. It belongs to the caller
@@ -59,4 +56,8 @@ func (e *RejectError) Error() string {
 
 func protocolErrorf(format string, args ...any) error {
 	return fmt.Errorf("%w: %w", ErrProtocol, fmt.Errorf(format, args...))
+}
+
+func handshakeError(remote netip.AddrPort, cause error) error {
+	return fmt.Errorf("cr: handshake with %v: %w", remote, cause)
 }

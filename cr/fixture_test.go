@@ -8,11 +8,15 @@ import (
 	"net"
 	"net/netip"
 	"os"
+	"reflect"
 	"runtime"
 	"testing"
 	"time"
 
+	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
+
+	"github.com/purerdma/purerdma/internal/dcm"
 )
 
 // patience bounds waits that end at once unless something is broken.
@@ -22,6 +26,23 @@ var (
 	loopback4 = netip.MustParseAddrPort("127.0.0.1:0")
 	loopback6 = netip.MustParseAddrPort("[::1]:0")
 )
+
+const headerSize = dcm.HeaderSize
+
+var readyWord, disconnectWord = []byte(dcm.ReadyWord), []byte(dcm.DisconnectWord)
+
+// fireTimer reaches a late step's time limit, without one so short that a loaded
+// machine would miss the earlier steps. It does nothing if the record has no timer.
+func fireTimer(r *Record) {
+	r.conn().locked(func() {
+		_ = r.State() // orders the read after the last change
+		if timer := reflect.ValueOf(r).Elem().FieldByName("timer"); !timer.IsNil() {
+			(*time.Timer)(timer.UnsafePointer()).Reset(0)
+		}
+	})
+}
+
+func (r *Record) fd() int { return int(r.conn().socket) }
 
 // The runtime opens two descriptors of its own for the first pollable file.
 // They must not count as a leak of whichever test comes first.
@@ -43,25 +64,11 @@ func offering(m Message) func(netip.AddrPort) (Message, error) {
 	return func(netip.AddrPort) (Message, error) { return m, nil }
 }
 
-func wire(t testing.TB, o op, m Message) []byte {
+func wire(t testing.TB, o dcm.Op, m Message) []byte {
 	t.Helper()
-	b, err := encode(o, m, loopback4, versionCurrent)
-	must(t, err)
+	b, err := dcm.EncodeFrame(o, m.wire(), loopback4, dcm.Version)
+	require.NoError(t, err)
 	return b
-}
-
-func must(t testing.TB, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
-
-func wantErr(t testing.TB, err, target error) {
-	t.Helper()
-	if !errors.Is(err, target) {
-		t.Fatalf("got error %v, want %v", err, target)
-	}
 }
 
 func eventually(t testing.TB, what string, ok func() bool) {
@@ -99,7 +106,7 @@ func bounded(t testing.TB) context.Context {
 func openFDs(t testing.TB) int {
 	t.Helper()
 	entries, err := os.ReadDir("/proc/self/fd")
-	must(t, err)
+	require.NoError(t, err)
 	return len(entries)
 }
 
@@ -112,16 +119,11 @@ func newPoller(t testing.TB, cfg Config) *Poller {
 	}
 	fds, goroutines := openFDs(t), runtime.NumGoroutine()
 	p, err := NewPoller(&cfg)
-	must(t, err)
+	require.NoError(t, err)
 	t.Cleanup(func() {
-		must(t, p.Close())
+		require.NoError(t, p.Close())
 		if s := p.Stats(); len(s.Records) != 0 {
 			t.Errorf("records left after Close: %v", s.Records)
-		}
-		for _, q := range p.timerQueues() {
-			if q.records.Len() != 0 {
-				t.Errorf("%d timers left after Close", q.records.Len())
-			}
 		}
 		if t.Failed() {
 			return
@@ -138,7 +140,7 @@ func newListener(t testing.TB, cfg Config) (*Poller, *Listener) {
 	t.Helper()
 	p := newPoller(t, cfg)
 	l, err := p.Listen(loopback4)
-	must(t, err)
+	require.NoError(t, err)
 	return p, l
 }
 
@@ -155,7 +157,7 @@ func awaitEmpty(t testing.TB, p *Poller) {
 func next(t testing.TB, l *Listener) *Record {
 	t.Helper()
 	r, err := l.Next(bounded(t))
-	must(t, err)
+	require.NoError(t, err)
 	return r
 }
 
@@ -190,8 +192,8 @@ func connectPair(t testing.TB, p *Poller, l *Listener, addr netip.AddrPort, typ 
 		return err
 	})
 	acceptor = next(t, l)
-	must(t, acceptor.Accept(ctx, message(typ, 2, "welcome")))
-	must(t, receive(t, dialed))
+	require.NoError(t, acceptor.Accept(ctx, message(typ, 2, "welcome")))
+	require.NoError(t, receive(t, dialed))
 	return dialer, acceptor
 }
 
@@ -209,9 +211,9 @@ type rawPeer struct {
 
 func newRawPeer(t testing.TB, c *net.TCPConn, err error) rawPeer {
 	t.Helper()
-	must(t, err)
+	require.NoError(t, err)
 	t.Cleanup(func() { _ = c.Close() })
-	must(t, c.SetDeadline(time.Now().Add(patience)))
+	require.NoError(t, c.SetDeadline(time.Now().Add(patience)))
 	return rawPeer{c, t}
 }
 
@@ -224,9 +226,9 @@ func rawDial(t testing.TB, addr netip.AddrPort) rawPeer {
 func rawListen(t testing.TB) (*net.TCPListener, netip.AddrPort) {
 	t.Helper()
 	l, err := net.ListenTCP("tcp", net.TCPAddrFromAddrPort(loopback4))
-	must(t, err)
+	require.NoError(t, err)
 	t.Cleanup(func() { _ = l.Close() })
-	must(t, l.SetDeadline(time.Now().Add(patience)))
+	require.NoError(t, l.SetDeadline(time.Now().Add(patience)))
 	return l, l.Addr().(*net.TCPAddr).AddrPort()
 }
 
@@ -245,7 +247,7 @@ func dialRaw(ctx context.Context, t testing.TB, p *Poller, m Message) (peer rawP
 func requestRaw(t testing.TB, l *Listener, typ QPType) (rawPeer, *Record) {
 	t.Helper()
 	peer := rawDial(t, l.Addr())
-	peer.write(wire(t, opRequest, message(typ, 1, "")))
+	peer.write(wire(t, dcm.OpRequest, message(typ, 1, "")))
 	return peer, next(t, l)
 }
 
@@ -262,14 +264,14 @@ func connectRaw(t testing.TB, l *Listener) (rawPeer, *Record) {
 	t.Helper()
 	peer, r, accepted := acceptRaw(bounded(t), t, l)
 	peer.write(readyWord)
-	must(t, receive(t, accepted))
+	require.NoError(t, receive(t, accepted))
 	return peer, r
 }
 
 func (c rawPeer) write(parts ...[]byte) {
 	c.t.Helper()
 	_, err := c.Write(bytes.Join(parts, nil))
-	must(c.t, err)
+	require.NoError(c.t, err)
 }
 
 // drip sends each byte in a segment of its own, and lets the reader run between.
@@ -285,7 +287,7 @@ func (c rawPeer) read(n int) []byte {
 	c.t.Helper()
 	b := make([]byte, n)
 	_, err := io.ReadFull(c, b)
-	must(c.t, err)
+	require.NoError(c.t, err)
 	return b
 }
 
@@ -294,7 +296,7 @@ func (c rawPeer) expectClose(want []byte) {
 	c.t.Helper()
 	got, err := io.ReadAll(c)
 	if !errors.Is(err, unix.ECONNRESET) {
-		must(c.t, err)
+		require.NoError(c.t, err)
 	}
 	if !bytes.Equal(got, want) {
 		c.t.Fatalf("read %x before the close, want %x", got, want)
@@ -313,9 +315,9 @@ func stall(t testing.TB, p *Poller) (resume func()) {
 	t.Helper()
 	ctx, resume := context.WithCancel(bounded(t))
 	r, err := p.NewRecord()
-	must(t, err)
+	require.NoError(t, err)
 	stalled := make(chan struct{})
-	must(t, r.Attach(func() { close(stalled); <-ctx.Done() }))
+	require.NoError(t, r.Attach(func() { close(stalled); <-ctx.Done() }))
 	r.Destroy()
 	receive(t, stalled)
 	return resume

@@ -1,7 +1,6 @@
 package cr
 
 import (
-	"container/list"
 	"context"
 	"errors"
 	"fmt"
@@ -10,9 +9,8 @@ import (
 	"sync"
 	"time"
 
-	"golang.org/x/sys/unix"
-
-	"github.com/purerdma/purerdma/internal/abi/sockcall"
+	"github.com/purerdma/purerdma/internal/record"
+	"github.com/purerdma/purerdma/internal/sys"
 )
 
 // retryInterval is how often a listener that can take no connection looks again.
@@ -21,50 +19,48 @@ const retryInterval = 50 * time.Millisecond
 // Listener takes TCP connections and yields those that send a valid request.
 // Its methods are safe for concurrent use.
 type Listener struct {
-	p       *Poller
-	id      uint64
-	fd      int
-	addr    netip.AddrPort
-	ready   chan struct{} // holds a token when requests may be waiting
-	done    chan struct{}
-	failing bool // the last accept failed; the poller's goroutine owns this
+	p        *Poller
+	id       uint64
+	socket   sys.Socket
+	addr     netip.AddrPort
+	silent   *record.Queue[*conn] // in StateAccepting
+	requests *record.Queue[*conn] // in StateAcceptingData, for Next
+	failing  bool                 // the last accept failed; the poller's goroutine owns this
 
-	// mu is held over an accept and over Close, so no record joins a closed
-	// listener.
+	// mu is held over every system call on the socket.
 	mu     sync.Mutex
-	closed bool // written under Poller.mu as well
-
-	// Poller.mu guards these queues of *Record, which are oldest first.
-	silent   list.List // in StateAccepting
-	requests list.List // in StateAcceptingData, for Next
+	closed bool
+	paused *time.Timer // nil while epoll reports the backlog
 }
 
 // Listen listens on addr. A zero IP address means every address, IPv6 and IPv4
 // or IPv4 alone on a host without IPv6, and a zero port means any free one.
 func (p *Poller) Listen(addr netip.AddrPort) (*Listener, error) {
-	fd, bound, err := listenSocket(unmapped(addr), p.cfg.KeepAlive)
-	if err == nil {
-		l := &Listener{p: p, fd: fd, addr: bound, ready: make(chan struct{}, 1), done: make(chan struct{})}
-		if err = p.addListener(l); err == nil {
-			return l, nil
-		}
-		_ = unix.Close(fd)
-	}
-	if !addr.IsValid() {
+	l := &Listener{p: p, silent: record.NewQueue[*conn](p.records), requests: record.NewQueue[*conn](p.records)}
+	err := l.start(unmapped(addr))
+	switch {
+	case err == nil:
+		return l, nil
+	case !addr.IsValid():
 		return nil, fmt.Errorf("cr: listen on :%d: %w", addr.Port(), err)
 	}
 	return nil, fmt.Errorf("cr: listen on %v: %w", addr, err)
 }
 
-func (p *Poller) addListener(l *Listener) error {
+func (l *Listener) start(addr netip.AddrPort) (err error) {
+	p := l.p
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.closed != nil {
-		return p.closed
+	if err := p.records.Err(); err != nil {
+		return err
 	}
-	p.lastID++
-	l.id = p.lastID
-	if err := p.watch(unix.EPOLL_CTL_ADD, l.fd, l.id, unix.EPOLLIN); err != nil {
+	if l.socket, l.addr, err = sys.ListenTCP(addr, p.cfg.KeepAlive); err != nil {
+		return err
+	}
+	p.lastListener++
+	l.id = p.lastListener
+	if err := p.epoll.Add(l.socket, l.id, sys.Readable); err != nil {
+		l.socket.Close()
 		return err
 	}
 	p.listeners[l.id] = l
@@ -78,87 +74,42 @@ func (l *Listener) Addr() netip.AddrPort { return l.addr }
 // caller owns the record, and must answer it within Config.HandshakeTimeout of
 // the request's arrival. An error wraps ctx.Err() or net.ErrClosed.
 func (l *Listener) Next(ctx context.Context) (*Record, error) {
-	err := ctx.Err()
-	for err == nil {
-		if r := l.pop(); r != nil {
-			return r, nil
-		}
-		select {
-		case <-l.ready:
-		case <-l.done:
-			err = errListenerClosed
-		case <-ctx.Done():
-			err = ctx.Err()
-		}
+	c, err := l.requests.Next(ctx)
+	if err != nil {
+		return nil, fmt.Errorf("cr: wait for a request on %v: %w", l.addr, err)
 	}
-	return nil, fmt.Errorf("cr: wait for a request on %v: %w", l.addr, err)
-}
-
-func (l *Listener) pop() *Record {
-	l.p.mu.Lock()
-	defer l.p.mu.Unlock()
-	if l.closed {
-		return nil
-	}
-	r := oldest(&l.requests)
-	if r != nil {
-		r.leaveListener()
-	}
-	if l.requests.Len() > 0 {
-		l.signal() // one token may have stood for several requests
-	}
-	return r
-}
-
-func (l *Listener) signal() {
-	select {
-	case l.ready <- struct{}{}:
-	default:
-	}
+	l.resume()
+	return c.public(), nil
 }
 
 // Close frees the port and drops the connections that Next has not returned.
 // Records that it has returned can still be answered. Close is idempotent.
 func (l *Listener) Close() error {
-	p := l.p
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if l.closed {
 		return nil
 	}
-	var pending []*Record
-	p.mu.Lock()
 	l.closed = true
-	delete(p.paused, l)
-	for _, q := range []*list.List{&l.silent, &l.requests} {
-		for e := q.Front(); e != nil; e = e.Next() {
-			pending = append(pending, e.Value.(*Record))
-		}
-	}
-	p.mu.Unlock()
-
 	// A child between fork and exec shares the socket, and would keep the
 	// port if it were only closed.
-	_ = unix.Shutdown(l.fd, unix.SHUT_RDWR)
-	err := unix.Close(l.fd)
-	for _, r := range pending {
-		r.destroy(errListenerClosed)
+	l.socket.Shutdown()
+	l.socket.Close()
+	for _, c := range append(l.silent.Close(record.ErrListenerClosed), l.requests.Close(record.ErrListenerClosed)...) {
+		c.Mark(record.ErrListenerClosed)
 	}
-	close(l.done)
-
 	// Last, so that a Poller.Close that comes now still waits for the above.
-	p.mu.Lock()
-	delete(p.listeners, l.id)
-	p.mu.Unlock()
-	return os.NewSyscallError("close", err)
+	l.p.mu.Lock()
+	defer l.p.mu.Unlock()
+	delete(l.p.listeners, l.id)
+	return nil
 }
 
-// socketReady runs on the poller when the backlog holds a connection.
-func (l *Listener) socketReady() {
-	l.p.mu.Lock()
-	full := l.full()
-	l.p.mu.Unlock()
-	if full {
+func (l *Listener) full() bool { return l.silent.Len()+l.requests.Len() >= l.p.cfg.MaxPending }
+
+// serveBacklog runs on the poller when the backlog holds a connection.
+func (l *Listener) serveBacklog() {
+	if l.full() {
 		l.makeRoom()
 		return
 	}
@@ -168,72 +119,70 @@ func (l *Listener) socketReady() {
 	}
 	l.failing = err != nil
 	switch {
-	case errors.Is(err, unix.EMFILE), errors.Is(err, unix.ENFILE):
+	case errors.Is(err, sys.EMFILE), errors.Is(err, sys.ENFILE):
 		l.makeRoom()
 	case err != nil:
 		l.pause()
 	}
 }
 
-func (l *Listener) accept() error {
+func (l *Listener) accept() (err error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if l.closed {
 		return nil
 	}
-	fd, sa, err := sockcall.Accept(l.fd, socketFlags)
-	switch err {
+	c := &conn{listener: l, local: l.addr, accepted: time.Now()}
+	switch c.socket, c.remote, err = l.socket.Accept(); err {
 	case nil:
-	case unix.EAGAIN, unix.EINTR, unix.ECONNABORTED:
+	case sys.EAGAIN, sys.EINTR, sys.ECONNABORTED:
 		return nil
 	default:
 		return os.NewSyscallError("accept4", err)
 	}
-	r := &Record{fd: fd, local: l.addr, remote: addrPortOf(fd, sa), listener: l}
 	if l.addr.Addr().IsUnspecified() {
-		if r.local, err = localAddr(fd); err != nil {
-			_ = unix.Close(fd)
+		if c.local, err = c.socket.LocalAddr(); err != nil {
+			c.socket.Close()
 			return err
 		}
 	}
-	if l.p.adopt(r, StateAccepting) != nil {
+	if l.p.add(c, record.Accepting) != nil {
 		return nil // the poller is closing
 	}
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	if err := l.p.watch(unix.EPOLL_CTL_ADD, fd, r.id, unix.EPOLLIN); err != nil {
-		r.mark(err)
+	if err := errors.Join(l.silent.Push(c.Record), l.p.epoll.Add(c.socket, c.ID(), sys.Readable)); err != nil {
+		c.Mark(err)
 	}
-	r.socketReady() // the request mostly comes with the connection
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.receive() // the request mostly comes with the connection
+	if c.State() == record.Accepting {
+		c.limit(record.AcceptingData, l.p.cfg.HandshakeTimeout/2)
+	}
 	return nil
 }
 
 // makeRoom evicts the oldest silent connection, or pauses if none has had its
 // grace yet. The backlog's event comes again, and finds the room.
 func (l *Listener) makeRoom() {
-	l.p.mu.Lock()
-	r := oldest(&l.silent)
-	l.p.mu.Unlock()
-	if r == nil || !r.evict() {
+	if c, found := l.silent.Oldest(); !found || !c.evict() {
 		l.pause()
 	}
 }
 
-// evict reports whether the record has left the silent queue.
-func (r *Record) evict() bool {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	r.socketReady() // its request may have arrived just now
-	if r.state != StateAccepting {
+// evict takes c.mu, and reports whether the record has left the silent queue.
+func (c *conn) evict() bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.receive() // its request may have arrived just now
+	if c.State() != record.Accepting {
 		return true
 	}
 	// Time in the backlog counts, so a crowd of silent clients uses up its
 	// grace all at once and not one queueful after another.
-	held := r.timer.queue.limit - time.Until(r.timer.deadline)
-	if held < grace && quietFor(r.fd) < grace {
+	if time.Since(c.accepted) < grace && c.socket.QuietFor() < grace {
 		return false
 	}
-	r.mark(errEvicted)
+	c.Mark(errEvicted)
 	return true
 }
 
@@ -241,66 +190,20 @@ func (r *Record) evict() bool {
 // otherwise spin the poller. They resume when a record leaves the listener, or
 // after retryInterval.
 func (l *Listener) pause() {
-	p := l.p
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if l.closed || !l.failing && !l.full() {
-		return
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if !l.closed && l.paused == nil && (l.failing || l.full()) {
+		l.paused = time.AfterFunc(retryInterval, l.resume)
+		_ = l.p.epoll.Change(l.socket, l.id, sys.Nothing) // cannot fail for a socket in the set
 	}
-	if len(p.paused) == 0 {
-		p.resumeAt = time.Now().Add(retryInterval)
-		p.wakeBy(p.resumeAt)
-	}
-	p.paused[l] = struct{}{}
-	l.setEvents(0)
-}
-
-// full needs Poller.mu, as does all below.
-func (l *Listener) full() bool {
-	return l.silent.Len()+l.requests.Len() >= l.p.cfg.MaxPending
 }
 
 func (l *Listener) resume() {
-	if _, paused := l.p.paused[l]; paused {
-		delete(l.p.paused, l)
-		l.setEvents(unix.EPOLLIN)
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if !l.closed && l.paused != nil {
+		l.paused.Stop()
+		l.paused = nil
+		_ = l.p.epoll.Change(l.socket, l.id, sys.Readable)
 	}
-}
-
-func (l *Listener) setEvents(events uint32) {
-	// Changing the events of a descriptor that is in the set cannot fail.
-	_ = l.p.watch(unix.EPOLL_CTL_MOD, l.fd, l.id, events)
-}
-
-func (p *Poller) resumeListeners(now time.Time) {
-	if len(p.paused) > 0 && p.resumeAt.After(now) {
-		p.wakeBy(p.resumeAt)
-		return
-	}
-	for l := range p.paused {
-		l.resume()
-	}
-}
-
-func oldest(q *list.List) *Record {
-	if e := q.Front(); e != nil {
-		return e.Value.(*Record)
-	}
-	return nil
-}
-
-func (r *Record) joinQueue(q *list.List) {
-	if r.queue != nil {
-		r.queue.Remove(r.place)
-	}
-	r.queue, r.place = q, q.PushBack(r)
-}
-
-func (r *Record) leaveListener() {
-	if r.listener == nil {
-		return
-	}
-	r.queue.Remove(r.place)
-	r.listener.resume()
-	r.listener, r.queue, r.place = nil, nil, nil
 }

@@ -3,6 +3,7 @@ package cr
 import (
 	"context"
 	"errors"
+	"fmt"
 	"net"
 	"net/netip"
 	"os"
@@ -11,7 +12,11 @@ import (
 	"testing"
 	"time"
 
+	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
+
+	"github.com/purerdma/purerdma/internal/dcm"
+	"github.com/purerdma/purerdma/internal/record"
 )
 
 func TestListenerAgainstCapturedDialer(t *testing.T) {
@@ -20,25 +25,25 @@ func TestListenerAgainstCapturedDialer(t *testing.T) {
 	peer := rawDial(t, l.Addr())
 	peer.drip(x[0])
 	r, ctx := next(t, l), bounded(t)
-	wantMessage(t, r.Peer(), captured(RC, 0x18, 4, "hello"))
+	require.Equal(t, captured(RC, 0x18, 4, "hello"), r.Peer())
 	gone := watchDisconnect(r)
 	accepted := inBackground(func() error { return r.Accept(ctx, captured(RC, 0x16, 4, "welcome")) })
 	port := l.Addr().Port()
-	wantBytes(t, peer.read(len(x[1])), patched(x[1], 66, byte(port>>8), byte(port), 127, 0, 0, 1))
+	require.Equal(t, patched(x[1], 66, byte(port>>8), byte(port), 127, 0, 0, 1), peer.read(len(x[1])))
 	peer.drip(x[2])
-	must(t, receive(t, accepted))
+	require.NoError(t, receive(t, accepted))
 	peer.drip(x[3])
-	must(t, receive(t, gone))
+	require.NoError(t, receive(t, gone))
 	peer.expectClose(x[4])
 }
 
 func TestMessagesRunTogether(t *testing.T) {
 	p, l := newListener(t, Config{})
 	peer := rawDial(t, l.Addr())
-	peer.write(wire(t, opRequest, message(RC, 1, "hello")), readyWord, disconnectWord)
+	peer.write(wire(t, dcm.OpRequest, message(RC, 1, "hello")), readyWord, disconnectWord)
 	r := next(t, l)
-	must(t, r.Accept(bounded(t), message(RC, 2, "")))
-	must(t, receive(t, watchDisconnect(r)))
+	require.NoError(t, r.Accept(bounded(t), message(RC, 2, "")))
+	require.NoError(t, receive(t, watchDisconnect(r)))
 
 	// The poller finds confirmation, disconnect and reset all at once.
 	peer, r, accepted := acceptRaw(bounded(t), t, l)
@@ -46,12 +51,12 @@ func TestMessagesRunTogether(t *testing.T) {
 	peer.write(readyWord, disconnectWord)
 	peer.reset()
 	resume()
-	must(t, receive(t, accepted))
-	must(t, receive(t, watchDisconnect(r)))
+	require.NoError(t, receive(t, accepted))
+	require.NoError(t, receive(t, watchDisconnect(r)))
 }
 
 func TestMalformedRequestsAreDroppedAtOnce(t *testing.T) {
-	for name, request := range malformed(wire(t, opRequest, message(RC, 1, ""))) {
+	for name, request := range malformed(wire(t, dcm.OpRequest, message(RC, 1, ""))) {
 		t.Run(name, func(t *testing.T) {
 			p, l := newListener(t, Config{})
 			peer := rawDial(t, l.Addr())
@@ -59,7 +64,7 @@ func TestMalformedRequestsAreDroppedAtOnce(t *testing.T) {
 			peer.expectClose(nil)
 			awaitEmpty(t, p)
 			_, a := connectPair(t, p, l, l.Addr(), RC)
-			wantMessage(t, a.Peer(), message(RC, 1, "hello"))
+			require.Equal(t, message(RC, 1, "hello"), a.Peer())
 			if n := p.Stats().HandshakesFailed; n != 1 {
 				t.Errorf("%d handshakes failed, want 1", n)
 			}
@@ -68,7 +73,7 @@ func TestMalformedRequestsAreDroppedAtOnce(t *testing.T) {
 }
 
 func TestDialerThatDiesAtEachStep(t *testing.T) {
-	request := wire(t, opRequest, message(RC, 9, "dead"))
+	request := wire(t, dcm.OpRequest, message(RC, 9, "dead"))
 	for _, die := range []func(rawPeer){rawPeer.hangUp, rawPeer.reset} {
 		p, l := newListener(t, Config{})
 		for i, sent := range []int{0, 1, 20, headerSize, len(request)} {
@@ -85,15 +90,15 @@ func TestDialerThatDiesAtEachStep(t *testing.T) {
 		}
 		die(peer)
 		receive(t, r.Reaped())
-		wantErr(t, r.Err(), errPeerLeft)
-		wantErr(t, r.Accept(bounded(t), message(RC, 2, "")), errPeerLeft)
-		wantErr(t, r.Reject(nil), errPeerLeft)
+		require.ErrorIs(t, r.Err(), record.ErrPeerLeft)
+		require.ErrorIs(t, r.Accept(bounded(t), message(RC, 2, "")), record.ErrPeerLeft)
+		require.ErrorIs(t, r.Reject(nil), record.ErrPeerLeft)
 
 		for _, sent := range [][]byte{nil, readyWord[:3], disconnectWord} {
 			peer, _, accepted := acceptRaw(bounded(t), t, l)
 			peer.write(sent)
 			die(peer)
-			wantErr(t, receive(t, accepted), errPeerLeft)
+			require.ErrorIs(t, receive(t, accepted), record.ErrPeerLeft)
 		}
 		awaitEmpty(t, p)
 	}
@@ -114,24 +119,24 @@ func TestFailedAcceptDestroysTheRecord(t *testing.T) {
 
 	peer, _, accepted := acceptRaw(bounded(t), t, l)
 	peer.write([]byte{0, 9, 0, 1})
-	wantErr(t, receive(t, accepted), ErrProtocol)
+	require.ErrorIs(t, receive(t, accepted), ErrProtocol)
 
 	ctx, cancel := context.WithCancel(bounded(t))
 	peer, _, accepted = acceptRaw(ctx, t, l)
 	cancel()
-	wantErr(t, receive(t, accepted), context.Canceled)
+	require.ErrorIs(t, receive(t, accepted), context.Canceled)
 	peer.expectClose(nil)
 
 	peer, r := requestRaw(t, l, RC)
-	wantErr(t, r.Accept(ctx, message(RC, 2, "")), context.Canceled)
+	require.ErrorIs(t, r.Accept(ctx, message(RC, 2, "")), context.Canceled)
 	peer.expectClose(nil)
 	_, err := l.Next(ctx)
-	wantErr(t, err, context.Canceled)
+	require.ErrorIs(t, err, context.Canceled)
 	awaitEmpty(t, p)
 }
 
 func TestListenerTimesOutAtEachStep(t *testing.T) {
-	request := wire(t, opRequest, message(RC, 1, ""))
+	request := wire(t, dcm.OpRequest, message(RC, 1, ""))
 	p, l := newListener(t, Config{HandshakeTimeout: 100 * time.Millisecond})
 	for _, sent := range []int{0, 100, len(request)} {
 		peer := rawDial(t, l.Addr())
@@ -143,15 +148,20 @@ func TestListenerTimesOutAtEachStep(t *testing.T) {
 	p, l = newListener(t, Config{})
 	silent := rawDial(t, l.Addr())
 	_, unanswered := requestRaw(t, l, RC)
-	_, _, accepted := acceptRaw(bounded(t), t, l)
+	_, unconfirmed, accepted := acceptRaw(bounded(t), t, l)
 	_, connected := connectRaw(t, l)
-	p.expireTimers(time.Now().Add(p.cfg.HandshakeTimeout / 2))
+	waiting, _ := l.silent.Oldest()
+	fireTimer(waiting.public())
 	silent.expectClose(nil)
-	must(t, unanswered.Err())
-	letTimersRunOut(p)
-	wantErr(t, unanswered.Reject(nil), os.ErrDeadlineExceeded)
-	wantErr(t, receive(t, accepted), os.ErrDeadlineExceeded)
-	must(t, connected.Err())
+	require.ErrorContains(t, waiting.Err(), fmt.Sprint("no request within ", p.cfg.HandshakeTimeout/2))
+	require.NoError(t, unanswered.Err())
+	for _, r := range []*Record{unanswered, unconfirmed, connected} {
+		fireTimer(r)
+	}
+	receive(t, unanswered.Reaped())
+	require.ErrorIs(t, unanswered.Reject(nil), os.ErrDeadlineExceeded)
+	require.ErrorIs(t, receive(t, accepted), os.ErrDeadlineExceeded)
+	require.NoError(t, connected.Err())
 }
 
 func pending(p *Poller) int {
@@ -187,7 +197,7 @@ func TestValidRequestsWaitOutTheCap(t *testing.T) {
 	p, l := newListener(t, Config{MaxPending: limit})
 	resume := stall(t, p) // so that no client is seen while it is still silent
 	for i := range clients {
-		rawDial(t, l.Addr()).write(wire(t, opRequest, message(RC, uint32(i+1), "")))
+		rawDial(t, l.Addr()).write(wire(t, dcm.OpRequest, message(RC, uint32(i+1), "")))
 	}
 	resume()
 	awaitCount(t, p, StateAcceptingData, limit)
@@ -228,33 +238,33 @@ func TestThousandSimultaneousDials(t *testing.T) {
 	}
 	wg.Wait()
 	awaitCount(t, server, StateConnected, dials)
-	must(t, client.Close())
+	require.NoError(t, client.Close())
 	awaitCount(t, server, StateDisconnected, dials)
 }
 
 func TestListenerCloseFreesThePortAndKeepsHandedOutRecords(t *testing.T) {
 	p, l := newListener(t, Config{})
 	_, err := p.Listen(l.Addr())
-	wantErr(t, err, unix.EADDRINUSE)
+	require.ErrorIs(t, err, unix.EADDRINUSE)
 	_, err = p.Listen(netip.AddrPortFrom(netip.Addr{}, l.Addr().Port()))
-	wantErr(t, err, unix.EADDRINUSE)
+	require.ErrorIs(t, err, unix.EADDRINUSE)
 
 	peer, r := requestRaw(t, l, RC)
 	silent, queued := rawDial(t, l.Addr()), rawDial(t, l.Addr())
-	queued.write(wire(t, opRequest, message(RC, 1, "")))
+	queued.write(wire(t, dcm.OpRequest, message(RC, 1, "")))
 	awaitCount(t, p, StateAcceptingData, 2)
-	shared, err := unix.Dup(l.fd) // as a child has it between fork and exec
-	must(t, err)
+	shared, err := unix.Dup(int(l.socket)) // as a child has it between fork and exec
+	require.NoError(t, err)
 	defer func() { _ = unix.Close(shared) }()
-	must(t, errors.Join(l.Close(), l.Close()))
+	require.NoError(t, errors.Join(l.Close(), l.Close()))
 
 	again, err := p.Listen(l.Addr())
-	must(t, err)
+	require.NoError(t, err)
 	_, err = l.Next(bounded(t))
-	wantErr(t, err, net.ErrClosed)
+	require.ErrorIs(t, err, net.ErrClosed)
 	silent.expectClose(nil)
 	queued.expectClose(nil)
 	peer.write(readyWord)
-	must(t, r.Accept(bounded(t), message(RC, 2, "")))
+	require.NoError(t, r.Accept(bounded(t), message(RC, 2, "")))
 	connectPair(t, p, again, again.Addr(), RC)
 }

@@ -7,6 +7,7 @@ import (
 	"log/slog"
 	"net"
 	"net/netip"
+	"reflect"
 	"slices"
 	"strings"
 	"sync"
@@ -14,12 +15,15 @@ import (
 	"testing"
 	"time"
 
+	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
+
+	"github.com/purerdma/purerdma/internal/dcm"
 )
 
 func TestConfigDefaultsAndErrors(t *testing.T) {
 	p, err := NewPoller(nil)
-	must(t, err)
+	require.NoError(t, err)
 	defer p.Close()
 	if c := p.cfg; c.HandshakeTimeout != 20*time.Second || c.MaxPending != 1024 {
 		t.Errorf("defaults differ from the documented ones: %+v", c)
@@ -38,9 +42,9 @@ func TestEachRecordIsReapedOnceAndOthersStay(t *testing.T) {
 	var released [2 * n]int
 	for i := range records {
 		r, err := p.NewRecord()
-		must(t, err)
+		require.NoError(t, err)
 		records[i] = r
-		must(t, r.Attach(func() {
+		require.NoError(t, r.Attach(func() {
 			// These would deadlock if a lock were held.
 			r.Destroy()
 			released[i] += min(p.Stats().Records[StateDestroy], 1)
@@ -50,7 +54,7 @@ func TestEachRecordIsReapedOnceAndOthersStay(t *testing.T) {
 	for _, r := range records[:n] {
 		r.Destroy()
 		r.Disconnect()
-		wantErr(t, r.Attach(func() { t.Error("a refused attachment ran") }), net.ErrClosed)
+		require.ErrorIs(t, r.Attach(func() { t.Error("a refused attachment ran") }), net.ErrClosed)
 	}
 	awaitCount(t, p, StateDestroy, n+1)
 	resume()
@@ -60,7 +64,7 @@ func TestEachRecordIsReapedOnceAndOthersStay(t *testing.T) {
 	if s := p.Stats(); s.Reaped != n+1 || s.Records[StateConnected] != n || slices.Max(released[n:]) != 0 {
 		t.Fatalf("after destroying half: %+v", s)
 	}
-	must(t, p.Close())
+	require.NoError(t, p.Close())
 	if slices.Min(released[:]) != 1 || slices.Max(released[:]) != 1 {
 		t.Error("an attachment did not run exactly once")
 	}
@@ -68,10 +72,10 @@ func TestEachRecordIsReapedOnceAndOthersStay(t *testing.T) {
 
 func TestAttachmentsRunLastFirst(t *testing.T) {
 	r, err := newPoller(t, Config{}).NewRecord()
-	must(t, err)
+	require.NoError(t, err)
 	var order []int
 	for i := range 3 {
-		must(t, r.Attach(func() { order = append(order, i) }))
+		require.NoError(t, r.Attach(func() { order = append(order, i) }))
 	}
 	r.Destroy()
 	receive(t, r.Reaped())
@@ -103,7 +107,7 @@ func TestCloseWakesEveryCaller(t *testing.T) {
 	_, _, dialed := dialRaw(ctx, t, p, m)
 	waiting := inBackground(func() error { _, err := l.Next(ctx); return err })
 
-	must(t, errors.Join(p.Close(), p.Close(), l.Close()))
+	require.NoError(t, errors.Join(p.Close(), p.Close(), l.Close()))
 	_, listenErr := p.Listen(loopback4)
 	_, recordErr := p.NewRecord()
 	_, dialErr := p.Connect(ctx, l.Addr(), offering(m))
@@ -111,7 +115,7 @@ func TestCloseWakesEveryCaller(t *testing.T) {
 		receive(t, accepted), receive(t, dialed).err, receive(t, waiting),
 		unanswered.Accept(ctx, m), connected.Err(), listenErr, recordErr, dialErr,
 	} {
-		wantErr(t, err, net.ErrClosed)
+		require.ErrorIs(t, err, net.ErrClosed)
 	}
 	connectedPeer.expectClose(nil)
 	if len(gone) != 0 {
@@ -122,11 +126,11 @@ func TestCloseWakesEveryCaller(t *testing.T) {
 func TestCloseRacingEveryMethod(t *testing.T) {
 	// Dials go on after the listener has closed, so the port stays reserved.
 	fd, addr := boundPort(t)
-	must(t, setOptions(fd, option{unix.SOL_SOCKET, unix.SO_REUSEADDR, 1}))
+	require.NoError(t, unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_REUSEADDR, 1))
 	for round := range uint64(60) {
 		p := newPoller(t, Config{MaxPending: 2})
 		l, err := p.Listen(addr)
-		must(t, err)
+		require.NoError(t, err)
 		ctx, m := bounded(t), message([]QPType{RC, UD}[round%2], 1, "x")
 		var held atomic.Int64
 		var wg sync.WaitGroup
@@ -135,7 +139,7 @@ func TestCloseRacingEveryMethod(t *testing.T) {
 			if r.Attach(func() { held.Add(-1) }) == nil {
 				held.Add(1)
 			}
-			if r.id%3 == 0 {
+			if r.base().ID()%3 == 0 {
 				wg.Go(r.Destroy)
 			}
 			_, _, _ = answer(), r.Peer(), r.State() // any outcome is legal
@@ -145,7 +149,7 @@ func TestCloseRacingEveryMethod(t *testing.T) {
 			wg.Go(func() {
 				for r, err := l.Next(ctx); err == nil; r, err = l.Next(ctx) {
 					wg.Go(func() { use(r, func() error { return r.Accept(ctx, m) }) })
-					if r.id%4 == 0 {
+					if r.base().ID()%4 == 0 {
 						_ = r.Refuse()
 					}
 				}
@@ -162,9 +166,9 @@ func TestCloseRacingEveryMethod(t *testing.T) {
 		eventually(t, "handshakes are under way", func() bool { return p.Stats().Reaped >= round })
 		wg.Go(func() { _ = l.Close() })
 		wg.Go(func() { _ = p.Close() })
-		must(t, p.Close())
+		require.NoError(t, p.Close())
 		wg.Wait()
-		must(t, ctx.Err())
+		require.NoError(t, ctx.Err())
 		if n := held.Load(); n != 0 {
 			t.Fatalf("attachments made less attachments run: %d", n)
 		}
@@ -174,7 +178,8 @@ func TestCloseRacingEveryMethod(t *testing.T) {
 func TestDescriptorsAreCloseOnExec(t *testing.T) {
 	p, l := newListener(t, Config{})
 	d, a := connectPair(t, p, l, l.Addr(), RC)
-	for name, fd := range map[string]int{"epoll": p.epfd, "listener": l.fd, "dialer": d.fd, "acceptor": a.fd} {
+	epoll := int(reflect.ValueOf(p.epoll).Elem().FieldByName("fd").Int())
+	for name, fd := range map[string]int{"epoll": epoll, "listener": int(l.socket), "dialer": d.fd(), "acceptor": a.fd()} {
 		if flags, err := unix.FcntlInt(uintptr(fd), unix.F_GETFD, 0); err != nil || flags&unix.FD_CLOEXEC == 0 {
 			t.Errorf("%s: flags %#x, %v", name, flags, err)
 		}
@@ -186,7 +191,7 @@ func wantIdle(t *testing.T) {
 	t.Helper()
 	cpu := func() time.Duration {
 		var ts unix.Timespec
-		must(t, unix.ClockGettime(unix.CLOCK_PROCESS_CPUTIME_ID, &ts))
+		require.NoError(t, unix.ClockGettime(unix.CLOCK_PROCESS_CPUTIME_ID, &ts))
 		return time.Duration(ts.Nano())
 	}
 	before, start := cpu(), time.Now()
@@ -199,12 +204,12 @@ func wantIdle(t *testing.T) {
 // exhaustFDs leaves the process no descriptor to open until lift is called.
 func exhaustFDs(t *testing.T) (lift func()) {
 	var old unix.Rlimit
-	must(t, unix.Getrlimit(unix.RLIMIT_NOFILE, &old))
+	require.NoError(t, unix.Getrlimit(unix.RLIMIT_NOFILE, &old))
 	lowestFree, err := unix.Dup(0)
-	must(t, err)
-	must(t, unix.Close(lowestFree))
-	must(t, unix.Setrlimit(unix.RLIMIT_NOFILE, &unix.Rlimit{Cur: uint64(lowestFree), Max: old.Max}))
-	lift = func() { must(t, unix.Setrlimit(unix.RLIMIT_NOFILE, &old)) }
+	require.NoError(t, err)
+	require.NoError(t, unix.Close(lowestFree))
+	require.NoError(t, unix.Setrlimit(unix.RLIMIT_NOFILE, &unix.Rlimit{Cur: uint64(lowestFree), Max: old.Max}))
+	lift = func() { require.NoError(t, unix.Setrlimit(unix.RLIMIT_NOFILE, &old)) }
 	t.Cleanup(lift)
 	return lift
 }
@@ -236,7 +241,7 @@ func TestOutOfDescriptorsNeitherSpinsNorDies(t *testing.T) {
 	log, logger := newLog(slog.LevelWarn)
 	p, l := newListener(t, Config{Logger: logger})
 	resume := stall(t, p)
-	rawDial(t, l.Addr()).write(wire(t, opRequest, message(RC, 5, "")))
+	rawDial(t, l.Addr()).write(wire(t, dcm.OpRequest, message(RC, 5, "")))
 	lift := exhaustFDs(t)
 	resume()
 	log.expect(t, "WARN", unix.EMFILE.Error())
@@ -245,11 +250,11 @@ func TestOutOfDescriptorsNeitherSpinsNorDies(t *testing.T) {
 	_, listenErr := p.Listen(netip.AddrPort{})
 	_, dialErr := p.Connect(bounded(t), l.Addr(), offering(message(RC, 1, "")))
 	for _, err := range []error{pollerErr, listenErr, dialErr} {
-		wantErr(t, err, unix.EMFILE)
+		require.ErrorIs(t, err, unix.EMFILE)
 	}
 	wantIdle(t)
 	lift()
-	wantMessage(t, next(t, l).Peer(), message(RC, 5, ""))
+	require.Equal(t, message(RC, 5, ""), next(t, l).Peer())
 	if len(log) != 0 {
 		t.Errorf("%d more warnings for one shortage", len(log))
 	}
@@ -260,10 +265,10 @@ func TestOutOfDescriptorsEvictsASilentClient(t *testing.T) {
 	silent := rawDial(t, l.Addr())
 	awaitCount(t, p, StateAccepting, 1)
 	resume := stall(t, p)
-	rawDial(t, l.Addr()).write(wire(t, opRequest, message(RC, 5, "")))
+	rawDial(t, l.Addr()).write(wire(t, dcm.OpRequest, message(RC, 5, "")))
 	exhaustFDs(t)
 	resume()
-	wantMessage(t, next(t, l).Peer(), message(RC, 5, ""))
+	require.Equal(t, message(RC, 5, ""), next(t, l).Peer())
 	silent.expectClose(nil)
 }
 
@@ -301,7 +306,7 @@ func BenchmarkHandshake(b *testing.B) {
 			b.ReportAllocs()
 			for b.Loop() {
 				r, err := dialAndConfirm(ctx, p, l.Addr(), m)
-				must(b, err)
+				require.NoError(b, err)
 				r.Disconnect()
 			}
 		})

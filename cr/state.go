@@ -1,6 +1,6 @@
 package cr
 
-import "fmt"
+import "github.com/purerdma/purerdma/internal/record"
 
 // State is where a Record stands. A record never returns to a state that it has
 // left. More states may be added, and their numbers imply no order.
@@ -21,25 +21,8 @@ const (
 	StateDestroy                        // marked for the poller to reap, or reaped
 )
 
-var stateNames = [...]string{
-	StateConnPending:   "SCM_CONN_PENDING",
-	StateRepPending:    "SCM_REP_PENDING",
-	StateRTUPending:    "SCM_RTU_PENDING",
-	StateAccepting:     "SCM_ACCEPTING",
-	StateAcceptingData: "SCM_ACCEPTING_DATA",
-	StateAccepted:      "SCM_ACCEPTED",
-	StateConnected:     "SCM_CONNECTED",
-	StateDisconnected:  "SCM_DISCONNECTED",
-	StateDestroy:       "SCM_DESTROY",
-}
-
 // String returns uDAPL's name for the state, such as "SCM_DESTROY".
-func (s State) String() string {
-	if s < StateConnPending || s > StateDestroy {
-		return fmt.Sprintf("State(%d)", uint8(s))
-	}
-	return stateNames[s]
-}
+func (s State) String() string { return record.State(s).String() }
 
 // Stats is a snapshot of a Poller's counts. It belongs to the caller.
 type Stats struct {
@@ -57,10 +40,9 @@ type Stats struct {
 
 // Stats returns the current counts. It also works after Close.
 func (p *Poller) Stats() Stats {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	s := Stats{Records: map[State]int{}, Reaped: p.reaped, HandshakesFailed: p.failed}
-	for state, n := range p.counts {
+	counts := p.records.Stats()
+	s := Stats{Records: map[State]int{}, Reaped: counts.Reaped, HandshakesFailed: counts.Failed}
+	for state, n := range counts.Records {
 		if n != 0 {
 			s.Records[State(state)] = n
 		}

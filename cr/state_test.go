@@ -11,6 +11,11 @@ import (
 	"slices"
 	"sync/atomic"
 	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/purerdma/purerdma/internal/dcm"
+	"github.com/purerdma/purerdma/internal/record"
 )
 
 func TestStatesHaveUDAPLsNames(t *testing.T) {
@@ -87,14 +92,14 @@ func (w *walk) confirm() {
 
 func (w *walk) reject() {
 	if w.allowed(StateAcceptingData, w.r.Reject(nil)) {
-		w.sent = patched(wire(w.t, opRequest, message(w.typ, 1, "")), 3, 3)
+		w.sent = patched(wire(w.t, dcm.OpRequest, message(w.typ, 1, "")), 3, 3)
 		w.destroyed(net.ErrClosed)
 	}
 }
 
 func (w *walk) attach() {
 	err := w.r.Attach(func() { w.released.Add(1) })
-	if wantErr(w.t, err, w.cause); err == nil {
+	if require.ErrorIs(w.t, err, w.cause); err == nil {
 		w.attached++
 	}
 }
@@ -111,7 +116,7 @@ func (w *walk) destroy() {
 	w.destroyed(net.ErrClosed)
 }
 
-func (w *walk) goodbyeIfConnected() {
+func (w *walk) expectDisconnectWord() {
 	if w.state == StateConnected && w.hasSocket() {
 		w.sent = append(w.sent, disconnectWord...)
 	}
@@ -119,12 +124,12 @@ func (w *walk) goodbyeIfConnected() {
 
 func (w *walk) disconnect() {
 	w.r.Disconnect()
-	w.goodbyeIfConnected()
+	w.expectDisconnectWord()
 	w.destroyed(net.ErrClosed)
 }
 
 func (w *walk) timeOut() {
-	letTimersRunOut(w.r.p)
+	fireTimer(w.r)
 	if w.handshaking() {
 		w.destroyed(os.ErrDeadlineExceeded)
 	}
@@ -132,7 +137,7 @@ func (w *walk) timeOut() {
 
 func (w *walk) peerConfirms() {
 	if w.state == StateAccepted {
-		cut := w.rng.IntN(readySize)
+		cut := w.rng.IntN(len(readyWord))
 		w.peer.write(readyWord[:cut])
 		w.peer.write(readyWord[cut:])
 		w.state, w.established = StateConnected, true
@@ -142,17 +147,17 @@ func (w *walk) peerConfirms() {
 func (w *walk) peerSends(b []byte, inHandshake, whenConnected error) {
 	if w.hasSocket() {
 		w.peer.write(b)
-		w.goodbyeIfConnected()
+		w.expectDisconnectWord()
 		w.peerEnded(inHandshake, whenConnected)
 	}
 }
 
-func (w *walk) peerDisconnects() { w.peerSends(disconnectWord, errPeerLeft, nil) }
+func (w *walk) peerDisconnects() { w.peerSends(disconnectWord, record.ErrPeerLeft, nil) }
 
 func (w *walk) peerBabbles() {
 	cause := ErrProtocol
 	if w.state == StateRTUPending {
-		cause = errPeerLeft
+		cause = record.ErrPeerLeft
 	}
 	w.peerSends([]byte("junk"), cause, ErrProtocol)
 }
@@ -160,20 +165,20 @@ func (w *walk) peerBabbles() {
 func (w *walk) peerDies() {
 	[]func(){w.peer.hangUp, w.peer.reset}[w.rng.IntN(2)]()
 	w.peerClosed = true
-	w.peerEnded(errPeerLeft, errPeerCrashed)
+	w.peerEnded(record.ErrPeerLeft, errPeerCrashed)
 }
 
 // compare waits for the record to catch up with the model.
 func (w *walk) compare() {
 	t, counts := w.t, map[State]int{w.state: 1}
 	eventually(t, "the record reaches "+w.state.String(), func() bool { return w.r.State() >= w.state })
-	wantErr(t, w.r.Err(), w.cause)
+	require.ErrorIs(t, w.r.Err(), w.cause)
 	if w.accepted != nil && w.state != StateAccepted {
-		wantErr(t, receive(t, w.accepted), w.cause)
+		require.ErrorIs(t, receive(t, w.accepted), w.cause)
 		w.accepted = nil
 	}
 	for _, want := range w.disconnects {
-		wantErr(t, receive(t, w.gone), want)
+		require.ErrorIs(t, receive(t, w.gone), want)
 	}
 	w.disconnects = nil
 	var released int32
@@ -181,7 +186,7 @@ func (w *walk) compare() {
 		receive(t, w.r.Reaped())
 		counts, released = nil, w.attached
 	}
-	if got := w.r.p.Stats().Records; !maps.Equal(got, counts) || w.released.Load() != released || len(w.gone) != 0 {
+	if got := w.r.conn().p.Stats().Records; !maps.Equal(got, counts) || w.released.Load() != released || len(w.gone) != 0 {
 		t.Fatalf("in %v: counts %v, %d of %d released, %d extra disconnects", w.state, got, w.released.Load(), w.attached, len(w.gone))
 	}
 }
@@ -197,11 +202,11 @@ func TestRecordFollowsItsModel(t *testing.T) {
 				w.state = StateAcceptingData
 			} else {
 				peer, _, result := dialRaw(bounded(t), t, p, message(w.typ, 1, ""))
-				for part := range slices.Chunk(wire(t, opReply, message(w.typ, 2, "")), 1+w.rng.IntN(headerSize)) {
+				for part := range slices.Chunk(wire(t, dcm.OpReply, message(w.typ, 2, "")), 1+w.rng.IntN(headerSize)) {
 					peer.write(part)
 				}
 				d := receive(t, result)
-				must(t, d.err)
+				require.NoError(t, d.err)
 				w.peer, w.r, w.state = peer, d.r, StateRTUPending
 			}
 			w.gone = watchDisconnect(w.r)

@@ -2,12 +2,14 @@ package scm
 
 import (
 	"context"
-	"fmt"
 	"log/slog"
+	"net"
 	"time"
 
 	"github.com/purerdma/purerdma/cr"
-	"github.com/purerdma/purerdma/internal/adapter"
+	"github.com/purerdma/purerdma/internal/cm"
+	"github.com/purerdma/purerdma/manager"
+	"github.com/purerdma/purerdma/rc"
 	"github.com/purerdma/purerdma/ud"
 	"github.com/purerdma/purerdma/uverbs"
 )
@@ -46,88 +48,95 @@ type Config struct {
 	Logger *slog.Logger
 }
 
-func (cfg *Config) options() adapter.Options {
+func (cfg *Config) core() cm.Config {
 	if cfg == nil {
-		return adapter.Options{}
+		return cm.Config{}
 	}
-	return adapter.Options{Port: cfg.Port, GIDIndex: cfg.GIDIndex, CommandRoute: cfg.CommandRoute, Poller: cr.Config{
+	return cm.Config{
+		Port: cfg.Port, GIDIndex: cfg.GIDIndex, CommandRoute: cfg.CommandRoute,
 		HandshakeTimeout: cfg.HandshakeTimeout, KeepAlive: cfg.KeepAlive, MaxPending: cfg.MaxPending, Logger: cfg.Logger,
-	}}
+	}
 }
 
 // Adapter is an open device port with its poller. It owns the listeners and
 // endpoints made from it, and is safe for concurrent use.
-type Adapter struct{ base *adapter.Base }
+type Adapter struct{ core manager.Adapter }
 
 // Open opens the named device. An empty name means the only usable one; if
 // there are several, the error lists them.
 func Open(device string, cfg *Config) (*Adapter, error) {
-	return wrap(adapter.Open(device, cfg.options()))
+	return wrap(description.Open(device, cfg.core()))
 }
 
 // OpenFor opens the device that the route to address leaves by. If that route
 // has no device, as for localhost, the only usable one serves.
 func OpenFor(ctx context.Context, address string, cfg *Config) (*Adapter, error) {
-	return wrap(adapter.OpenFor(ctx, address, cfg.options()))
+	return wrap(description.OpenFor(ctx, address, cfg.core()))
 }
 
-func wrap(base *adapter.Base, err error) (*Adapter, error) {
+func wrap(core manager.Adapter, err error) (*Adapter, error) {
 	if err != nil {
-		return nil, opError("open", err)
+		return nil, err
 	}
-	return &Adapter{base}, nil
+	return &Adapter{core}, nil
 }
 
-// opError says what was tried.
-func opError(tried string, err error) error {
-	if err == nil {
-		return nil
-	}
-	return fmt.Errorf("scm: %s: %w", tried, err)
-}
+// Manager returns the same adapter in the form that every manager has.
+func (a *Adapter) Manager() manager.Adapter { return a.core }
 
 // Device returns the adapter's device. It stays the adapter's to close.
-func (a *Adapter) Device() *uverbs.Device { return a.base.Device }
+func (a *Adapter) Device() *uverbs.Device { return a.core.Device() }
 
 // PD returns the protection domain that the adapter's endpoints share, for
 // rc.Register, rc.Share and rc.Prepare. It stays the adapter's to close.
-func (a *Adapter) PD() *uverbs.PD { return a.base.PD }
+func (a *Adapter) PD() *uverbs.PD { return a.core.PD() }
 
 // Port returns the number of the device's port that the adapter uses.
-func (a *Adapter) Port() int { return a.base.Port }
+func (a *Adapter) Port() int { return a.core.Port() }
 
 // DefaultGID returns the source GID that is chosen now when neither a route nor
 // a peer calls for another.
-func (a *Adapter) DefaultGID() (uverbs.GIDEntry, error) {
-	entry, err := a.base.GIDs.Default()
-	return entry, opError("choose a GID", err)
-}
+func (a *Adapter) DefaultGID() (uverbs.GIDEntry, error) { return a.core.DefaultGID() }
 
 // NewUD makes an endpoint for datagrams. [Adapter.DialUD] and
 // [Request.AcceptUD] find its peers.
-func (a *Adapter) NewUD(cfg *ud.Config) (*ud.Endpoint, error) {
-	u, err := a.base.NewUD(cfg, cr.UDQKey)
-	return u, opError("new UD endpoint", err)
+func (a *Adapter) NewUD(cfg *ud.Config) (*ud.Endpoint, error) { return a.core.NewUD(cfg) }
+
+// Dial connects to the listener at address, and proves the RDMA path before it
+// returns. ctx bounds the handshake, not the connection.
+//
+// A refusal gives a *[RejectError], [Config.HandshakeTimeout] os.ErrDeadlineExceeded,
+// a listener that hangs up cr.ErrNoReply, and one that is not scm cr.ErrProtocol.
+func (a *Adapter) Dial(ctx context.Context, address string, privateData []byte, cfg *rc.Config) (*rc.Endpoint, error) {
+	return a.core.Dial(ctx, address, privateData, cfg)
 }
 
-// Stats holds an adapter's live counts.
-type Stats struct {
-	_ [0]func()
-	// Handshakes counts connection records by state, and failed handshakes.
-	Handshakes cr.Stats
-	// Objects counts QPs, AHs and the like, and pinned bytes.
-	Objects uverbs.Stats
-	// DatagramsDropped sums ud.Stats.Dropped over all endpoints so far.
-	DatagramsDropped uint64
+// DialPrepared is [Adapter.Dial] for an endpoint that rc.Prepare has made ahead
+// of time on the adapter's device and port. It takes p over, even if it fails.
+func (a *Adapter) DialPrepared(ctx context.Context, p *rc.Prepared, address string, privateData []byte) (*rc.Endpoint, error) {
+	return a.core.DialPrepared(ctx, p, address, privateData)
 }
+
+// DialStream connects to an [Adapter.ListenStream] at address. The result is an
+// *rc.Conn.
+func (a *Adapter) DialStream(ctx context.Context, address string, cfg *rc.StreamConfig) (net.Conn, error) {
+	return a.core.DialStream(ctx, address, cfg)
+}
+
+// DialUD finds the UD endpoint that the listener at address answers with, and
+// makes it a peer of u. The TCP connection is closed by the time it returns.
+func (a *Adapter) DialUD(ctx context.Context, u *ud.Endpoint, address string, privateData []byte) (*ud.Peer, error) {
+	return a.core.DialUD(ctx, u, address, privateData)
+}
+
+// Stats holds an adapter's live counts, in the fields of [manager.Stats].
+type Stats manager.Stats
 
 // Stats returns the current counts. It also works after Close.
-func (a *Adapter) Stats() Stats {
-	return Stats{Handshakes: a.base.Poller.Stats(), Objects: a.base.Device.Stats(), DatagramsDropped: a.base.Dropped.Load()}
-}
+func (a *Adapter) Stats() Stats { return Stats(a.core.Stats()) }
 
 // Close ends the handshakes in progress, closes every listener and endpoint as
 // their own Close would, and frees the device with all that is left on it.
 // Blocked and later calls fail with net.ErrClosed. Later calls of Close wait for
 // the first, and return nil.
-func (a *Adapter) Close() error { return opError("close", a.base.Close(nil)) }
+func (a *Adapter) Close() error { return a.core.Close() }

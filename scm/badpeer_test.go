@@ -14,11 +14,14 @@ import (
 	"testing"
 	"time"
 
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
 	"github.com/purerdma/purerdma/cr"
 	"github.com/purerdma/purerdma/rc"
 	"github.com/purerdma/purerdma/scm"
 	"github.com/purerdma/purerdma/test/fixture/cmtest"
-	"github.com/purerdma/purerdma/test/rxe"
+	"github.com/purerdma/purerdma/test/fixture/device"
 )
 
 // From docs/wire.md.
@@ -38,7 +41,7 @@ func with(message []byte, offset int, other ...byte) []byte {
 }
 
 // request is a valid one for RC, from a QP on link that does not exist.
-func request(link rxe.Link) []byte {
+func request(link device.Link) []byte {
 	gid := link.Addr.As16()
 	b := with(make([]byte, headerSize), offVersion, 0, 9, 0, opRequest)
 	b[offMTU], b[offType] = 3, byte(cr.RC)
@@ -48,11 +51,11 @@ func request(link rxe.Link) []byte {
 func rawDial(t *testing.T, address string, send []byte) *net.TCPConn {
 	t.Helper()
 	conn, err := net.Dial("tcp", address)
-	check(t, err)
+	require.NoError(t, err)
 	t.Cleanup(func() { _ = conn.Close() })
-	check(t, conn.SetDeadline(time.Now().Add(cmtest.Patience)))
+	require.NoError(t, conn.SetDeadline(time.Now().Add(cmtest.Patience)))
 	if send != nil {
-		check(t, errOf(conn.Write(send)))
+		require.NoError(t, errOf(conn.Write(send)))
 	}
 	return conn.(*net.TCPConn)
 }
@@ -65,11 +68,11 @@ func wantDropped(t *testing.T, what string, conn net.Conn) {
 }
 
 func TestNoQPExistsBeforeAValidRequestIsAccepted(t *testing.T) {
-	rxe.CheckLeaks(t)
+	device.CheckLeaks(t)
 	var book cmtest.Logbook
 	h := newHost(t, scm.Config{Logger: book.Logger()})
 	streams, err := h.ListenStream(cmtest.AnyPort(h.link.Addr), nil) // which accepts by itself
-	check(t, err)
+	require.NoError(t, err)
 	good := request(h.link)
 	bad := map[string][]byte{
 		"truncated":                 good[:headerSize-1],
@@ -90,68 +93,68 @@ func TestNoQPExistsBeforeAValidRequestIsAccepted(t *testing.T) {
 		for _, address := range []string{h.address, streams.Addr().String()} {
 			conn := rawDial(t, address, message)
 			if strings.HasPrefix(name, "truncated") {
-				check(t, conn.CloseWrite())
+				require.NoError(t, conn.CloseWrite())
 			}
 			wantDropped(t, name, conn)
 		}
 	}
 	wantIdle(t, h.Adapter)
-	wantEqual(t, "failed handshakes", int(h.Stats().Handshakes.HandshakesFailed), 2*len(bad))
-	wantEqual(t, "failures logged", len(book.Find("handshake failed")), 2*len(bad))
-	wantEqual(t, "tries at an endpoint", len(book.Find("no endpoint for a stream")), 0)
+	assert.Equal(t, 2*len(bad), int(h.Stats().Handshakes.HandshakesFailed), "failed handshakes")
+	assert.Equal(t, 2*len(bad), len(book.Find("handshake failed")), "failures logged")
+	assert.EqualValues(t, 0, len(book.Find("no endpoint for a stream")), "tries at an endpoint")
 	lift()
 
 	_, before := cmtest.Charged(t, h.link.Name)
 	conn := rawDial(t, h.address, nil)
 	for _, b := range append(with(good, offLength, 0, 2), "hi"...) {
-		check(t, errOf(conn.Write([]byte{b})))
+		require.NoError(t, errOf(conn.Write([]byte{b})))
 	}
 	req, err := h.listener.Next(h.ctx)
-	check(t, err)
-	wantEqual(t, "private data that came a byte at a time", string(req.PrivateData()), "hi")
+	require.NoError(t, err)
+	assert.Equal(t, "hi", string(req.PrivateData()), "private data that came a byte at a time")
 	_, waiting := cmtest.Charged(t, h.link.Name)
-	wantEqual(t, "kernel objects for an unanswered request", waiting-before, 0)
-	check(t, errOf(conn.Write(confirmation)))
-	check(t, errOf(req.Accept(h.ctx, nil, nil)))
-	wantEqual(t, "QPs", h.Stats().Objects.QPs, 1)
+	assert.EqualValues(t, 0, waiting-before, "kernel objects for an unanswered request")
+	require.NoError(t, errOf(conn.Write(confirmation)))
+	require.NoError(t, errOf(req.Accept(h.ctx, nil, nil)))
+	assert.EqualValues(t, 1, h.Stats().Objects.QPs, "QPs")
 }
 
 func TestAWholeConnectionInOneSegmentIsAccepted(t *testing.T) {
-	rxe.CheckLeaks(t)
+	device.CheckLeaks(t)
 	h := newHost(t, scm.Config{})
 	rawDial(t, h.address, slices.Concat(request(h.link), confirmation, []byte{0, 0, 0xde, 0xad}))
 	req, err := h.listener.Next(h.ctx)
-	check(t, err)
+	require.NoError(t, err)
 	ep, err := req.Accept(h.ctx, nil, nil)
-	check(t, err)
-	wantEqual(t, "Recv", errOf(ep.Recv(h.ctx, nil)), io.EOF)
+	require.NoError(t, err)
+	assert.Equal(t, io.EOF, errOf(ep.Recv(h.ctx, nil)), "Recv")
 }
 
 func TestStalledHandshakesTimeOutAndFreeTheirQPs(t *testing.T) {
-	rxe.CheckLeaks(t)
+	device.CheckLeaks(t)
 	h, patient := newHost(t, scm.Config{HandshakeTimeout: time.Second}), newHost(t, scm.Config{})
 	silent := rawDial(t, h.address, nil)
 	// A stream listener answers at once, and this client never confirms.
 	streams, err := h.ListenStream(cmtest.AnyPort(h.link.Addr), nil)
-	check(t, err)
+	require.NoError(t, err)
 	unconfirmed := rawDial(t, streams.Addr().String(), request(h.link))
 	unanswered := rawDial(t, h.address, request(h.link))
 
-	wantError(t, errOf(h.Dial(h.ctx, patient.address, nil, nil)), os.ErrDeadlineExceeded, "within 1s")
+	cmtest.WantError(t, errOf(h.Dial(h.ctx, patient.address, nil, nil)), os.ErrDeadlineExceeded, "within 1s")
 	wantIdle(t, patient.Adapter)
 
 	wantDropped(t, "a silent client", silent)
 	wantDropped(t, "a request that nobody answers", unanswered)
-	check(t, errOf(io.ReadAll(unconfirmed)))
+	require.NoError(t, errOf(io.ReadAll(unconfirmed)))
 	cmtest.Eventually(t, "the stream's QP is gone", func() bool { return h.Stats().Objects.QPs == 0 })
 	wantIdle(t, h.Adapter)
 }
 
 func TestBadRepliesFailTheDial(t *testing.T) {
-	rxe.CheckLeaks(t)
+	device.CheckLeaks(t)
 	h := newHost(t, scm.Config{})
 	l, err := net.Listen("tcp", cmtest.AnyPort(h.link.Addr))
-	check(t, err)
+	require.NoError(t, err)
 	defer l.Close()
 	good, linkLocal := with(request(h.link), offOp+1, opReply), h.link.LinkLocal.As16()
 	for _, c := range []struct {
@@ -169,12 +172,16 @@ func TestBadRepliesFailTheDial(t *testing.T) {
 			return h.Dial(h.ctx, l.Addr().String(), nil, &rc.Config{ProbeTimeout: 50 * time.Millisecond})
 		})
 		conn, err := l.Accept()
-		check(t, err)
-		check(t, errOf(io.ReadFull(conn, make([]byte, headerSize))))
-		if check(t, errOf(conn.Write(c.reply))); c.reply == nil {
-			check(t, conn.Close())
+		require.NoError(t, err)
+		require.NoError(t, errOf(io.ReadFull(conn, make([]byte, headerSize))))
+		if require.NoError(t, errOf(conn.Write(c.reply))); c.reply == nil {
+			require.NoError(t, conn.Close())
 		}
-		wantError(t, errOf(dialed()), c.target, c.text)
+		err = errOf(dialed())
+		assert.ErrorContains(t, err, c.text)
+		if c.target != nil {
+			assert.ErrorIs(t, err, c.target)
+		}
 		_ = conn.Close()
 		wantIdle(t, h.Adapter)
 	}
@@ -182,7 +189,7 @@ func TestBadRepliesFailTheDial(t *testing.T) {
 
 func TestAGoodClientConnectsBesideAThousandSilentOnes(t *testing.T) {
 	const silent, limit = 1000, 100
-	rxe.CheckLeaks(t)
+	device.CheckLeaks(t)
 	// No silent client times out while the test lasts, so none can be waited for.
 	roomy, tight := newHost(t, scm.Config{}), newHost(t, scm.Config{MaxPending: limit})
 	for h, n := range map[*host]int{&roomy: silent, &tight: cmtest.Scale(3*limit, silent)} {
@@ -190,14 +197,14 @@ func TestAGoodClientConnectsBesideAThousandSilentOnes(t *testing.T) {
 			rawDial(t, h.address, nil)
 		}
 		h.connect(t, h.Adapter, nil, nil)
-		wantEqual(t, "QPs", h.Stats().Objects.QPs, 2)
+		assert.EqualValues(t, 2, h.Stats().Objects.QPs, "QPs")
 	}
-	wantEqual(t, "silent clients held", roomy.Stats().Handshakes.Records[cr.StateAccepting], silent)
-	wantEqual(t, "silent clients held at the cap", tight.Stats().Handshakes.Records[cr.StateAccepting], limit-1)
+	assert.Equal(t, silent, roomy.Stats().Handshakes.Records[cr.StateAccepting], "silent clients held")
+	assert.Equal(t, limit-1, tight.Stats().Handshakes.Records[cr.StateAccepting], "silent clients held at the cap")
 }
 
 func TestAListenerOutOfDescriptorsWarnsOnce(t *testing.T) {
-	rxe.CheckLeaks(t)
+	device.CheckLeaks(t)
 	var book cmtest.Logbook
 	h, agent := newHost(t, scm.Config{Logger: book.Logger()}), cmtest.SCM.StartAgent(t)
 	lift := cmtest.LimitDescriptors(t, 0)
@@ -207,15 +214,15 @@ func TestAListenerOutOfDescriptorsWarnsOnce(t *testing.T) {
 	time.Sleep(200 * time.Millisecond) // for a few more tries
 	lift()
 	req, err := h.listener.Next(h.ctx)
-	check(t, err)
-	check(t, errOf(req.Accept(h.ctx, nil, nil)))
+	require.NoError(t, err)
+	require.NoError(t, errOf(req.Accept(h.ctx, nil, nil)))
 	if lines := book.Find(warning); len(lines) != 1 || lines[0].Level != slog.LevelWarn || !strings.Contains(lines[0].Err, "too many open files") {
 		t.Errorf("the log has %+v; want one warning with the cause", lines)
 	}
 }
 
 func TestSimultaneousDialsAllSucceed(t *testing.T) {
-	rxe.CheckLeaks(t)
+	device.CheckLeaks(t)
 	dials := cmtest.Scale(250, 1000)
 	slow := scm.Config{HandshakeTimeout: time.Hour}
 	h, dialer, ctx := newHost(t, slow), newHost(t, slow), t.Context()
@@ -237,7 +244,7 @@ func TestSimultaneousDialsAllSucceed(t *testing.T) {
 	}
 	// None is answered until all are waiting.
 	cmtest.Eventually(t, "every request is in", func() bool { return h.Stats().Handshakes.Records[cr.StateAcceptingData] == dials })
-	wantEqual(t, "the listener's QPs so far", h.Stats().Objects.QPs, 0)
+	assert.EqualValues(t, 0, h.Stats().Objects.QPs, "the listener's QPs so far")
 	for i := range dials {
 		all.Go(func() {
 			req, err := h.listener.Next(ctx)
@@ -251,7 +258,7 @@ func TestSimultaneousDialsAllSucceed(t *testing.T) {
 		})
 	}
 	all.Wait()
-	check(t, errors.Join(errs...))
-	wantEqual(t, "connections", h.Stats().Handshakes.Records[cr.StateConnected], dials)
+	require.NoError(t, errors.Join(errs...))
+	assert.Equal(t, dials, h.Stats().Handshakes.Records[cr.StateConnected], "connections")
 	t.Logf("%d dials", dials)
 }

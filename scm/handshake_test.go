@@ -7,14 +7,18 @@ import (
 	"net"
 	"net/netip"
 	"os"
+	"slices"
 	"syscall"
 	"testing"
 	"time"
 
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
 	"github.com/purerdma/purerdma/rc"
 	"github.com/purerdma/purerdma/scm"
 	"github.com/purerdma/purerdma/test/fixture/cmtest"
-	"github.com/purerdma/purerdma/test/rxe"
+	"github.com/purerdma/purerdma/test/fixture/device"
 	"github.com/purerdma/purerdma/ud"
 	"github.com/purerdma/purerdma/uverbs"
 )
@@ -30,10 +34,10 @@ func counting(first byte, n int) []byte {
 }
 
 func TestPrivateDataGoesBothWays(t *testing.T) {
-	rxe.CheckLeaks(t)
+	device.CheckLeaks(t)
 	h := newHost(t, scm.Config{})
 	u, err := h.NewUD(nil)
-	check(t, err)
+	require.NoError(t, err)
 	for _, sizes := range [][2]int{{0, 0}, {0, 68}, {68, 0}, {68, 68}, {1, 67}} {
 		asked, answered := counting(0, sizes[0]), counting(100, sizes[1])
 		want := func(what string, got, want []byte) {
@@ -44,93 +48,93 @@ func TestPrivateDataGoesBothWays(t *testing.T) {
 		}
 
 		req, dialed := h.startDial(t, h.Adapter, asked, nil)
-		wantEqual(t, "IsUD", req.IsUD(), false)
+		assert.Equal(t, false, req.IsUD(), "IsUD")
 		want("the request", req.PrivateData(), asked)
 		accepted, err := req.Accept(h.ctx, answered, nil)
-		check(t, err)
+		require.NoError(t, err)
 		dialer, err := dialed()
-		check(t, err)
-		check(t, errors.Join(dialer.Close(), accepted.Close()))
+		require.NoError(t, err)
+		require.NoError(t, errors.Join(dialer.Close(), accepted.Close()))
 		want("the accepted endpoint", accepted.PrivateData(), asked)
 		want("the dialer's endpoint", dialer.PrivateData(), answered)
 
 		found := cmtest.Go(func() (*ud.Peer, error) { return h.DialUD(h.ctx, u, h.address, asked) })
 		req, err = h.listener.Next(h.ctx)
-		check(t, err)
-		wantEqual(t, "IsUD", req.IsUD(), true)
+		require.NoError(t, err)
+		assert.Equal(t, true, req.IsUD(), "IsUD")
 		byListener, err := req.AcceptUD(h.ctx, u, answered)
-		check(t, err)
+		require.NoError(t, err)
 		byDialer, err := found()
-		check(t, err)
+		require.NoError(t, err)
 		want("the listener's peer", byListener.PrivateData, asked)
 		want("the dialer's peer", byDialer.PrivateData, answered)
 
 		req, dialed = h.startDial(t, h.Adapter, asked, nil)
-		check(t, req.Reject(answered))
+		require.NoError(t, req.Reject(answered))
 		reject, ok := errors.AsType[*scm.RejectError](errOf(dialed()))
 		if !ok || reject.ByManager {
 			t.Fatalf("a rejected dial gave %v", errOf(dialed()))
 		}
 		want("the rejection", reject.PrivateData, answered)
-		wantError(t, errOf(req.Accept(h.ctx, nil, nil)), net.ErrClosed, "has been answered")
+		cmtest.WantError(t, errOf(req.Accept(h.ctx, nil, nil)), net.ErrClosed, "has been answered")
 	}
-	check(t, u.Close())
+	require.NoError(t, u.Close())
 	wantIdle(t, h.Adapter)
 }
 
 func TestTheSmallerMTUAndReadDepthAreAgreed(t *testing.T) {
-	rxe.CheckLeaks(t)
+	device.CheckLeaks(t)
 	h := newHost(t, scm.Config{})
 	small, large := &rc.Config{MTU: 256, ReadDepth: 7}, &rc.Config{MTU: 1024, ReadDepth: 2}
 	for _, cfgs := range [][2]*rc.Config{{small, large}, {large, small}} {
 		dialer, accepted := h.connect(t, h.Adapter, cfgs[0], cfgs[1])
 		for ep, peer := range map[*rc.Endpoint]*rc.Endpoint{dialer: accepted, accepted: dialer} {
-			wantEqual(t, "MTU", ep.Info().MTU, 256)
-			wantEqual(t, "read depth", ep.Info().ReadDepth, 2)
-			wantEqual(t, "remote QPN", ep.Info().RemoteQPN, peer.Info().QPN)
+			assert.EqualValues(t, 256, ep.Info().MTU, "MTU")
+			assert.EqualValues(t, 2, ep.Info().ReadDepth, "read depth")
+			assert.Equal(t, peer.Info().QPN, ep.Info().RemoteQPN, "remote QPN")
 
 			// More reads than either side serves at once, each of several packets.
 			memory := counting(1, 1000)
 			grant, err := peer.Share(memory, rc.RemoteRead)
-			check(t, err)
+			require.NoError(t, err)
 			region, err := ep.Register(make([]byte, 12*len(memory)))
-			check(t, err)
+			require.NoError(t, err)
 			var reads []rc.Op
 			for i := range 12 {
 				buf, err := region.Slice(i*len(memory), len(memory))
-				check(t, err)
+				require.NoError(t, err)
 				reads = append(reads, rc.ReadOp(buf, grant.Remote(), 0))
 			}
 			ticket, err := ep.Post(h.ctx, reads...)
-			check(t, err)
-			check(t, ep.Wait(h.ctx, ticket))
-			wantEqual(t, "the reads are whole", bytes.Equal(region.Buffer().Bytes(), bytes.Repeat(memory, 12)), true)
+			require.NoError(t, err)
+			require.NoError(t, ep.Wait(h.ctx, ticket))
+			assert.Equal(t, true, bytes.Equal(region.Buffer().Bytes(), bytes.Repeat(memory, 12)), "the reads are whole")
 		}
 	}
 }
 
 func TestReceivesArePostedBeforeThePeerCanSend(t *testing.T) {
-	rxe.CheckLeaks(t)
+	device.CheckLeaks(t)
 	h := newHost(t, scm.Config{})
 	const depth = 15
 	// The listener's Accept has not returned: it still waits for the confirmation.
 	wire := newRelay(t, h.link, h.address, beforeConfirmation)
 	dialed := cmtest.Go(func() (*rc.Endpoint, error) { return h.Dial(h.ctx, wire.address, nil, nil) })
 	req, err := h.listener.Next(h.ctx)
-	check(t, err)
+	require.NoError(t, err)
 	answered := cmtest.Go(func() (*rc.Endpoint, error) { return req.Accept(h.ctx, nil, nil) })
 	dialer, err := dialed()
-	check(t, err)
+	require.NoError(t, err)
 	fill := func(ep *rc.Endpoint) {
 		for i := range depth {
-			check(t, ep.Send(h.ctx, fmt.Append(nil, i)))
+			require.NoError(t, ep.Send(h.ctx, fmt.Append(nil, i)))
 		}
-		check(t, ep.Flush(h.ctx)) // which needs a receive for each, and no call by the peer
+		require.NoError(t, ep.Flush(h.ctx)) // which needs a receive for each, and no call by the peer
 	}
 	fill(dialer)
 	wire.resume()
 	accepted, err := answered()
-	check(t, err)
+	require.NoError(t, err)
 	fill(accepted)
 	for i := range depth {
 		wantMessage(t, accepted, fmt.Sprint(i))
@@ -139,8 +143,8 @@ func TestReceivesArePostedBeforeThePeerCanSend(t *testing.T) {
 }
 
 func TestTheSourceGIDFollowsTheAddress(t *testing.T) {
-	rxe.CheckLeaks(t)
-	link := rxe.RequireGuest(t)
+	device.CheckLeaks(t)
+	link := device.RequireIsolated(t)
 	for _, c := range []struct {
 		name   string
 		listen netip.Addr
@@ -159,40 +163,44 @@ func TestTheSourceGIDFollowsTheAddress(t *testing.T) {
 			h := newHostOn(t, link, c.listen, scm.Config{})
 			h.address = net.JoinHostPort(c.dial, fmt.Sprint(h.listener.Addr().(*net.TCPAddr).Port))
 			a, err := scm.OpenFor(h.ctx, h.address, nil)
-			check(t, err)
+			require.NoError(t, err)
 			defer a.Close()
 			dialer, accepted := h.connect(t, a, nil, nil)
-			wantEqual(t, "the listener's GID", dialer.Info().Path.GID.Addr(), c.gid)
-			wantEqual(t, "the dialer's GID", accepted.Info().Path.GID.Addr(), c.gid)
-			wantEqual(t, "the dialer's address", accepted.RemoteAddr().String(), dialer.LocalAddr().String())
-			wantEqual(t, "the listener's address", dialer.RemoteAddr().String(), accepted.LocalAddr().String())
+			assert.Equal(t, c.gid, dialer.Info().Path.GID.Addr(), "the listener's GID")
+			assert.Equal(t, c.gid, accepted.Info().Path.GID.Addr(), "the dialer's GID")
+			assert.Equal(t, dialer.LocalAddr().String(), accepted.RemoteAddr().String(), "the dialer's address")
+			assert.Equal(t, accepted.LocalAddr().String(), dialer.RemoteAddr().String(), "the listener's address")
 		})
 	}
 }
 
 func TestAFixedGIDIndexIsObeyed(t *testing.T) {
-	rxe.CheckLeaks(t)
-	linkLocal := rxe.RequireGuest(t).LinkLocal.WithZone("")
-	fixed, free := newHost(t, scm.Config{GIDIndex: new(0)}), newHost(t, scm.Config{})
+	device.CheckLeaks(t)
+	linkLocal := device.RequireIsolated(t).LinkLocal.WithZone("")
+	free := newHost(t, scm.Config{})
+	entries, err := free.Device().GIDs(free.Port())
+	require.NoError(t, err)
+	i := slices.IndexFunc(entries, func(e uverbs.GIDEntry) bool { return e.GID.Addr() == linkLocal && e.Type == uverbs.GIDTypeRoCEv2 })
+	fixed := newHost(t, scm.Config{GIDIndex: &entries[i].Index})
 	dialer, accepted := free.connect(t, fixed.Adapter, nil, nil)
-	wantEqual(t, "the dialer's GID", accepted.Info().Path.GID.Addr(), linkLocal)
-	wantEqual(t, "the GID that the listener answers with", dialer.Info().Path.GID.Addr(), linkLocal)
+	assert.Equal(t, linkLocal, accepted.Info().Path.GID.Addr(), "the dialer's GID")
+	assert.Equal(t, linkLocal, dialer.Info().Path.GID.Addr(), "the GID that the listener answers with")
 
 	req, dialed := fixed.startDial(t, free.Adapter, nil, nil)
-	wantError(t, errOf(req.Accept(fixed.ctx, nil, nil)), uverbs.ErrNoGID, "is IPv4")
-	wantError(t, errOf(dialed()), nil, "no GID that reaches ours")
+	cmtest.WantError(t, errOf(req.Accept(fixed.ctx, nil, nil)), uverbs.ErrNoGID, "is IPv4")
+	assert.ErrorContains(t, errOf(dialed()), "rejected by the peer's connection manager")
 }
 
 func TestBadArgumentsAreNamed(t *testing.T) {
-	rxe.CheckLeaks(t)
+	device.CheckLeaks(t)
 	h, other := newHost(t, scm.Config{}), newHost(t, scm.Config{})
 	open := func(cfg scm.Config) error { return errOf(scm.Open(h.link.Name, &cfg)) }
 	dial := func(address string) error { return errOf(h.Dial(h.ctx, address, nil, nil)) }
 	foreignUD, err := other.NewUD(nil)
-	check(t, err)
+	require.NoError(t, err)
 	foreign, err := rc.Prepare(other.PD(), other.Port(), nil)
-	check(t, err)
-	check(t, other.listener.Close())
+	require.NoError(t, err)
+	require.NoError(t, other.listener.Close())
 	for _, c := range []struct {
 		err, target error
 		text        string
@@ -222,29 +230,33 @@ func TestBadArgumentsAreNamed(t *testing.T) {
 		{errOf(h.DialUD(h.ctx, nil, h.address, nil)), os.ErrInvalid, "not from this adapter"},
 		{errOf(h.DialUD(h.ctx, foreignUD, h.address, nil)), os.ErrInvalid, "not from this adapter"},
 	} {
-		wantError(t, c.err, c.target, c.text)
+		err := c.err
+		assert.ErrorContains(t, err, c.text)
+		if c.target != nil {
+			assert.ErrorIs(t, err, c.target)
+		}
 	}
 	wantIdle(t, h.Adapter)
-	wantEqual(t, "handshakes begun", h.Stats().Handshakes.Reaped, 1) // the one that was refused
+	assert.EqualValues(t, 1, h.Stats().Handshakes.Reaped, "handshakes begun") // the one that was refused
 }
 
 func TestAMistakenAnswerLeavesTheRequestOpen(t *testing.T) {
-	rxe.CheckLeaks(t)
+	device.CheckLeaks(t)
 	h := newHost(t, scm.Config{})
 	req, dialed := h.startDial(t, h.Adapter, nil, nil)
-	wantError(t, errOf(req.AcceptUD(h.ctx, nil, nil)), os.ErrInvalid, "see IsUD")
-	wantError(t, errOf(req.Accept(h.ctx, make([]byte, 69), nil)), os.ErrInvalid, "69 bytes")
-	wantError(t, req.Reject(make([]byte, 69)), os.ErrInvalid, "69 bytes")
-	check(t, h.listener.Close()) // nor does this end it
-	check(t, errOf(req.Accept(h.ctx, nil, nil)))
-	check(t, errOf(dialed()))
+	cmtest.WantError(t, errOf(req.AcceptUD(h.ctx, nil, nil)), os.ErrInvalid, "see IsUD")
+	cmtest.WantError(t, errOf(req.Accept(h.ctx, make([]byte, 69), nil)), os.ErrInvalid, "69 bytes")
+	cmtest.WantError(t, req.Reject(make([]byte, 69)), os.ErrInvalid, "69 bytes")
+	require.NoError(t, h.listener.Close()) // nor does this end it
+	require.NoError(t, errOf(req.Accept(h.ctx, nil, nil)))
+	require.NoError(t, errOf(dialed()))
 }
 
 func TestAnAnswerThatFailsTurnsTheDialerAway(t *testing.T) {
-	rxe.CheckLeaks(t)
+	device.CheckLeaks(t)
 	h := newHost(t, scm.Config{})
 	req, dialed := h.startDial(t, h.Adapter, nil, nil)
-	wantError(t, errOf(req.Accept(h.ctx, nil, &rc.Config{RecvDepth: -1})), os.ErrInvalid, "RecvDepth")
+	cmtest.WantError(t, errOf(req.Accept(h.ctx, nil, &rc.Config{RecvDepth: -1})), os.ErrInvalid, "RecvDepth")
 	if reject, ok := errors.AsType[*scm.RejectError](errOf(dialed())); !ok || !reject.ByManager {
 		t.Errorf("the dialer got %v; want a rejection by the manager", errOf(dialed()))
 	}

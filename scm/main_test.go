@@ -2,46 +2,46 @@ package scm_test
 
 import (
 	"context"
-	"errors"
 	"net/netip"
 	"strings"
 	"testing"
 
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
 	"github.com/purerdma/purerdma/rc"
 	"github.com/purerdma/purerdma/scm"
 	"github.com/purerdma/purerdma/test/fixture/cmtest"
-	"github.com/purerdma/purerdma/test/rxe"
+	"github.com/purerdma/purerdma/test/fixture/device"
 )
 
-func TestMain(m *testing.M) { rxe.Main(m) }
-
-var check = cmtest.Check
+func TestMain(m *testing.M) { device.Main(m) }
 
 // host is an adapter with a listener, closed when the test ends.
 type host struct {
 	*scm.Adapter
 	ctx      context.Context
-	link     rxe.Link
+	link     device.Link
 	listener *scm.Listener
 	address  string
 }
 
 func newHost(t *testing.T, cfg scm.Config) host {
 	t.Helper()
-	link := rxe.Require(t)
+	link := device.Require(t)
 	return newHostOn(t, link, link.Addr, cfg)
 }
 
-func newHostOn(t *testing.T, link rxe.Link, ip netip.Addr, cfg scm.Config) host {
+func newHostOn(t *testing.T, link device.Link, ip netip.Addr, cfg scm.Config) host {
 	t.Helper()
 	if cfg.HandshakeTimeout == 0 {
 		cfg.HandshakeTimeout = 2 * cmtest.Patience // so that no time-out can stand in for a prompt answer
 	}
 	a, err := scm.Open(link.Name, &cfg)
-	check(t, err)
-	t.Cleanup(func() { check(t, a.Close()) })
+	require.NoError(t, err)
+	t.Cleanup(func() { require.NoError(t, a.Close()) })
 	l, err := a.Listen(cmtest.AnyPort(ip))
-	check(t, err)
+	require.NoError(t, err)
 	return host{a, cmtest.Context(t), link, l, l.Addr().String()}
 }
 
@@ -67,12 +67,12 @@ func (h host) connect(t *testing.T, a *scm.Adapter, dialerCfg, listenerCfg *rc.C
 	t.Helper()
 	req, dialed := h.startDial(t, a, nil, dialerCfg)
 	accepted, err := req.Accept(h.ctx, nil, listenerCfg)
-	check(t, err)
+	require.NoError(t, err)
 	dialer, err = dialed()
-	check(t, err)
+	require.NoError(t, err)
 	message := strings.Repeat("more than a packet", 100)
 	for from, to := range map[*rc.Endpoint]*rc.Endpoint{dialer: accepted, accepted: dialer} {
-		check(t, from.Send(h.ctx, []byte(message)))
+		require.NoError(t, from.Send(h.ctx, []byte(message)))
 		wantMessage(t, to, message)
 	}
 	return dialer, accepted
@@ -82,23 +82,8 @@ func wantMessage(t *testing.T, ep *rc.Endpoint, want string) {
 	t.Helper()
 	got := make([]byte, 4096)
 	n, err := ep.Recv(cmtest.Context(t), got)
-	check(t, err)
-	wantEqual(t, "the message", string(got[:n]), want)
-}
-
-func wantEqual[T comparable](t *testing.T, what string, got, want T) {
-	t.Helper()
-	if got != want {
-		t.Errorf("%s: %v; want %v", what, got, want)
-	}
-}
-
-// wantError checks that err has text in its message, and wraps target unless that is nil.
-func wantError(t *testing.T, err, target error, text string) {
-	t.Helper()
-	if err == nil || target != nil && !errors.Is(err, target) || !strings.Contains(err.Error(), text) {
-		t.Errorf("got %v; want %v, with %q", err, target, text)
-	}
+	require.NoError(t, err)
+	assert.Equal(t, want, string(got[:n]), "the message")
 }
 
 func errOf[T any](_ T, err error) error { return err }
@@ -107,5 +92,5 @@ func errOf[T any](_ T, err error) error { return err }
 func wantIdle(t *testing.T, a *scm.Adapter) {
 	t.Helper()
 	cmtest.Eventually(t, "no record is left", func() bool { return len(a.Stats().Handshakes.Records) == 0 })
-	wantEqual(t, "QPs", a.Stats().Objects.QPs, 0)
+	assert.EqualValues(t, 0, a.Stats().Objects.QPs, "QPs")
 }

@@ -6,8 +6,10 @@ import (
 	"sync"
 	"testing"
 
+	"github.com/stretchr/testify/require"
+
 	"github.com/purerdma/purerdma/test/fixture/cmtest"
-	"github.com/purerdma/purerdma/test/rxe"
+	"github.com/purerdma/purerdma/test/fixture/device"
 )
 
 // The sizes of a handshake's messages, without private data.
@@ -42,12 +44,12 @@ type relay struct {
 	cut func()
 }
 
-func newRelay(t *testing.T, link rxe.Link, target string, at step) relay {
+func newRelay(t *testing.T, link device.Link, target string, at step) relay {
 	t.Helper()
 	l, err := net.Listen("tcp", cmtest.AnyPort(link.Addr))
-	check(t, err)
+	require.NoError(t, err)
 	listener, err := net.Dial("tcp", target)
-	check(t, err)
+	require.NoError(t, err)
 	resumed := make(chan struct{})
 	r := relay{l.Addr().String(), make(chan struct{}), sync.OnceFunc(func() { close(resumed) }), func() { _ = listener.Close() }}
 

@@ -9,11 +9,14 @@ import (
 	"testing"
 	"time"
 
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
 	"github.com/purerdma/purerdma/cr"
 	"github.com/purerdma/purerdma/rc"
 	"github.com/purerdma/purerdma/scm"
 	"github.com/purerdma/purerdma/test/fixture/cmtest"
-	"github.com/purerdma/purerdma/test/rxe"
+	"github.com/purerdma/purerdma/test/fixture/device"
 )
 
 var transports = []cmtest.Transport{cmtest.RC, cmtest.UD}
@@ -25,7 +28,7 @@ type party struct {
 }
 
 func newParty(t *testing.T) party {
-	link := rxe.Require(t)
+	link := device.Require(t)
 	h := cmtest.SCM.NewHostOn(t, link, link.Addr, cmtest.Options{HandshakeTimeout: 2 * cmtest.Patience})
 	return party{h, cmtest.NewSide(t, h)}
 }
@@ -54,14 +57,14 @@ func (p party) wantIdle(t *testing.T) {
 	t.Helper()
 	cmtest.Eventually(t, "no record is left", func() bool { return len(p.Stats().Handshakes.Records) == 0 })
 	s := p.Stats().Objects
-	wantEqual(t, "QPs, CQs, MRs and AHs", [4]int{s.QPs, s.CQs, s.MRs, s.AHs}, [4]int{1, 1, 1, 0}) // the UD endpoint's
+	assert.Equal(t, [4]int{1, 1, 1, 0}, [4]int{s.QPs, s.CQs, s.MRs, s.AHs}, "QPs, CQs, MRs and AHs") // the UD endpoint's
 }
 
 // wantDialerLeft checks what the listener's side made of it.
 func wantDialerLeft(t *testing.T, answered outcome) {
 	t.Helper()
 	if answered != nil {
-		wantError(t, errOf(answered()), nil, "peer left before the handshake was complete")
+		assert.ErrorContains(t, errOf(answered()), "peer left before the handshake was complete")
 	}
 }
 
@@ -71,14 +74,14 @@ func wantListenerLeft(t *testing.T, dialed outcome, transport cmtest.Transport, 
 	t.Helper()
 	line, err := dialed()
 	if at < beforeConfirmation {
-		wantError(t, err, cr.ErrNoReply, "dial")
+		cmtest.WantError(t, err, cr.ErrNoReply, "dial")
 		return
 	}
-	check(t, err)
+	require.NoError(t, err)
 	if transport == cmtest.RC {
-		wantError(t, errOf(line.Read(nil)), rc.ErrPeerLost, "")
+		assert.ErrorIs(t, errOf(line.Read(nil)), rc.ErrPeerLost)
 	}
-	check(t, line.Close())
+	require.NoError(t, line.Close())
 }
 
 func atEveryStep(t *testing.T, test func(t *testing.T, transport cmtest.Transport, at step)) {
@@ -90,7 +93,7 @@ func atEveryStep(t *testing.T, test func(t *testing.T, transport cmtest.Transpor
 }
 
 func TestTheDialerCancelsAtEveryStep(t *testing.T) {
-	rxe.CheckLeaks(t)
+	device.CheckLeaks(t)
 	dialer, listener := newParty(t), newParty(t)
 	atEveryStep(t, func(t *testing.T, transport cmtest.Transport, at step) {
 		ctx, cancel := context.WithCancel(cmtest.Context(t))
@@ -100,17 +103,17 @@ func TestTheDialerCancelsAtEveryStep(t *testing.T) {
 		wire.awaitStop(t)
 		cancel()
 		if line, err := dialed(); at < beforeConfirmation {
-			wantError(t, err, context.Canceled, "no reply")
+			cmtest.WantError(t, err, context.Canceled, "no reply")
 			wantDialerLeft(t, answered)
 		} else {
 			// The context bounds the handshake, and not the connection.
-			check(t, err)
+			require.NoError(t, err)
 			wire.resume()
 			accepted, err := answered()
-			check(t, err)
-			check(t, errOf(line.Write([]byte("x"))))
-			check(t, errOf(io.ReadFull(accepted, make([]byte, 1))))
-			check(t, errors.Join(line.Close(), accepted.Close()))
+			require.NoError(t, err)
+			require.NoError(t, errOf(line.Write([]byte("x"))))
+			require.NoError(t, errOf(io.ReadFull(accepted, make([]byte, 1))))
+			require.NoError(t, errors.Join(line.Close(), accepted.Close()))
 		}
 		dialer.wantIdle(t)
 		listener.wantIdle(t)
@@ -118,22 +121,22 @@ func TestTheDialerCancelsAtEveryStep(t *testing.T) {
 }
 
 func TestTheListenerCancelsAtEveryStep(t *testing.T) {
-	rxe.CheckLeaks(t)
+	device.CheckLeaks(t)
 	dialer, listener := newParty(t), newParty(t)
 	atEveryStep(t, func(t *testing.T, transport cmtest.Transport, at step) {
 		ctx, cancel := context.WithCancel(cmtest.Context(t))
 		defer cancel()
 		l, err := listener.Listen(cmtest.AnyPort(listener.Link.Addr))
-		check(t, err)
+		require.NoError(t, err)
 		defer l.Close()
 		listener.Listener = l
 		wire := newRelay(t, listener.Link, l.Addr().String(), at)
 		dialed, answered := dialer.dial(cmtest.Context(t), transport, wire), listener.answer(ctx, at)
 		wire.awaitStop(t)
 		if cancel(); answered != nil {
-			wantError(t, errOf(answered()), context.Canceled, "no confirmation")
+			cmtest.WantError(t, errOf(answered()), context.Canceled, "no confirmation")
 		} else {
-			check(t, l.Close()) // there is no call to cancel yet
+			require.NoError(t, l.Close()) // there is no call to cancel yet
 		}
 		wantListenerLeft(t, dialed, transport, at)
 		dialer.wantIdle(t)
@@ -143,7 +146,7 @@ func TestTheListenerCancelsAtEveryStep(t *testing.T) {
 
 // One process is at every step of some handshake, on both sides, when it dies.
 func TestEitherSideIsKilledAtEveryStep(t *testing.T) {
-	rxe.CheckLeaks(t)
+	device.CheckLeaks(t)
 	ctx, survivor, victim := cmtest.Context(t), newParty(t), cmtest.SCM.StartAgent(t)
 	var checks []func()
 	for _, transport := range transports {
@@ -173,20 +176,20 @@ func TestEitherSideIsKilledAtEveryStep(t *testing.T) {
 }
 
 func TestADialEndsWhenTheListenerLeavesDuringTheProbe(t *testing.T) {
-	rxe.CheckLeaks(t)
+	device.CheckLeaks(t)
 	h := newHost(t, scm.Config{})
 	l, err := net.Listen("tcp", cmtest.AnyPort(h.link.Addr))
-	check(t, err)
+	require.NoError(t, err)
 	defer l.Close()
 	dialed := cmtest.Go(func() (*rc.Endpoint, error) {
 		return h.Dial(h.ctx, l.Addr().String(), nil, &rc.Config{AckTimeout: time.Hour, ProbeTimeout: time.Hour})
 	})
 	conn, err := l.Accept()
-	check(t, err)
-	check(t, errOf(io.ReadFull(conn, make([]byte, headerSize))))
-	check(t, errOf(conn.Write(with(request(h.link), offOp+1, opReply)))) // for a QP that does not exist
+	require.NoError(t, err)
+	require.NoError(t, errOf(io.ReadFull(conn, make([]byte, headerSize))))
+	require.NoError(t, errOf(conn.Write(with(request(h.link), offOp+1, opReply)))) // for a QP that does not exist
 	cmtest.Eventually(t, "the reply is in", func() bool { return h.Stats().Handshakes.Records[cr.StateRTUPending] == 1 })
-	check(t, conn.Close())
-	wantError(t, errOf(dialed()), nil, "peer left before the handshake was complete")
+	require.NoError(t, conn.Close())
+	assert.ErrorContains(t, errOf(dialed()), "peer left before the handshake was complete")
 	wantIdle(t, h.Adapter)
 }

@@ -12,8 +12,8 @@ import (
 	"sync/atomic"
 
 	"github.com/purerdma/purerdma/cr"
+	"github.com/purerdma/purerdma/internal/cm/route"
 	"github.com/purerdma/purerdma/internal/option"
-	"github.com/purerdma/purerdma/internal/route"
 	"github.com/purerdma/purerdma/rc"
 	"github.com/purerdma/purerdma/ud"
 	"github.com/purerdma/purerdma/uverbs"
@@ -87,7 +87,7 @@ func (b *Base) build(name string, opts Options) (err error) {
 	b.GIDs.Device, b.GIDs.Port = b.Device, b.Port
 	if opts.GIDIndex != nil {
 		b.GIDs.Index = new(*opts.GIDIndex)
-		if _, err := b.GIDs.Pick(route.Want{}); err != nil {
+		if _, err := b.GIDs.Fixed(route.Want{}); err != nil {
 			return err
 		}
 	}

@@ -8,7 +8,7 @@ import (
 	"net/netip"
 
 	"github.com/purerdma/purerdma/cr"
-	"github.com/purerdma/purerdma/internal/route"
+	"github.com/purerdma/purerdma/internal/cm/route"
 	"github.com/purerdma/purerdma/rc"
 	"github.com/purerdma/purerdma/ud"
 )

@@ -212,7 +212,7 @@ func (r *Record) scheduleLocked() {
 }
 
 // OnMark has f called when the record is marked, or at once if it is. f replaces
-// the one before. It runs under the locks of whoever marks, and must take none.
+// the one before. It runs under the locks of whoever marks, and may take only the table's.
 func (r *Record) OnMark(f func()) {
 	r.table.mu.Lock()
 	marked := r.state == Destroy

@@ -17,6 +17,7 @@ import (
 	"net"
 	"slices"
 	"sync"
+	"time"
 )
 
 // The causes that records of every manager are marked with.
@@ -25,6 +26,13 @@ var (
 	ErrDestroyed      = fmt.Errorf("record was destroyed: %w", net.ErrClosed)
 	ErrRejected       = fmt.Errorf("request was rejected: %w", net.ErrClosed)
 	ErrListenerClosed = fmt.Errorf("listener was closed: %w", net.ErrClosed)
+)
+
+// The defaults of every manager's configuration.
+const (
+	HandshakeTimeout = 20 * time.Second
+	KeepAlive        = 30 * time.Second
+	MaxPending       = 1024
 )
 
 // reapBatch is how many records one RunDue reaps, so that freeing an endpoint

@@ -2,28 +2,30 @@ package route
 
 import (
 	"net"
+	"net/netip"
 	"slices"
+	"strconv"
 
-	"golang.org/x/sys/unix"
-
+	"github.com/purerdma/purerdma/internal/provider"
+	"github.com/purerdma/purerdma/internal/sys"
 	"github.com/purerdma/purerdma/uverbs"
 )
 
-// candidates returns the entries that a device of this driver can send from, for
+// candidates returns the entries that a device with these quirks can send from, for
 // a process in this network namespace.
-func candidates(driver string, entries []uverbs.GIDEntry) []candidate {
+func candidates(quirks provider.Quirks, entries []uverbs.GIDEntry) []candidate {
 	table := make([]candidate, len(entries))
 	for i, e := range entries {
 		table[i] = candidate{e, Owned(e)}
 	}
 	// Index 0 is made from the MAC address of the device's own interface.
-	if driver == "rxe" && len(table) > 0 && table[0].Index == 0 && !table[0].owned && !hasInterfaceOf(table[0].GIDEntry) {
+	if quirks.Has(provider.InitialNamespaceOnly) && len(table) > 0 && table[0].Index == 0 && !table[0].owned && !hasInterfaceOf(table[0].GIDEntry) {
 		return borrowed(table)
 	}
 	return table
 }
 
-// borrowed adapts the table of a soft-RoCE device that lives in another
+// borrowed adapts the table of a software device that lives in another
 // namespace. It routes by that one's tables, so it cannot send from an address
 // of ours, such as a macvlan's, and those of its own interface serve instead.
 func borrowed(table []candidate) []candidate {
@@ -41,16 +43,12 @@ func borrowed(table []candidate) []candidate {
 // works where netlink is refused. Binding alone succeeds for any IPv4 address
 // under ip_nonlocal_bind, and in a namespace that has none.
 func Owned(e uverbs.GIDEntry) bool {
-	domain, addr := unix.AF_INET6, unix.Sockaddr(&unix.SockaddrInet6{Addr: e.GID, ZoneId: uint32(e.Ifindex)})
-	if ip := e.GID.Addr(); ip.Is4() {
-		domain, addr = unix.AF_INET, &unix.SockaddrInet4{Addr: ip.As4()}
+	ip := e.GID.Addr()
+	if ip.IsLinkLocalUnicast() {
+		ip = ip.WithZone(strconv.Itoa(e.Ifindex))
 	}
-	fd, err := unix.Socket(domain, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
-	if err != nil {
-		return false
-	}
-	defer func() { _ = unix.Close(fd) }()
-	return unix.Bind(fd, addr) == nil && unix.Connect(fd, addr) == nil
+	_, err := sys.RouteSource(ip, netip.AddrPortFrom(ip, 0))
+	return err == nil
 }
 
 // hasInterfaceOf reports whether this namespace has the interface whose MAC

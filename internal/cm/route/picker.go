@@ -4,15 +4,19 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"net/netip"
 	"slices"
 	"strings"
 	"sync/atomic"
 	"time"
 
+	"github.com/purerdma/purerdma/internal/sys"
+	"github.com/purerdma/purerdma/internal/verbs"
 	"github.com/purerdma/purerdma/uverbs"
 )
 
-// How long a table may serve for a choice that a new address could improve.
+// tableLifetime is how long a table serves a choice that is not the route's own
+// address. No event tells that an address has moved to another namespace.
 const tableLifetime = time.Second
 
 // Picker chooses source GIDs on one port. It is safe for concurrent use.
@@ -25,30 +29,55 @@ type Picker struct {
 	last atomic.Pointer[snapshot]
 }
 
+// Source is the local end of a path.
+type Source struct {
+	uverbs.GIDEntry
+	LID uint16
+}
+
+// snapshot is an active port as it was read. It holds until the next port event.
 type snapshot struct {
-	table []candidate
-	taken time.Time
+	events uint64
+	taken  time.Time
+	lid    uint16
+	table  []candidate
+	// locals are the route addresses that the table was read for. Any other may
+	// belong to a new entry whose event is still on its way.
+	locals []netip.Addr
 }
 
 // Pick returns the entry to send from. The kernel has just confirmed it, since
 // indices move when a link goes down and comes back.
-func (p *Picker) Pick(w Want) (uverbs.GIDEntry, error) {
-	if p.Index != nil {
-		return p.fixed(w)
+func (p *Picker) Pick(w Want) (Source, error) {
+	device := verbs.DeviceOf(p.Device)
+	s := &snapshot{events: device.PortEvents(), taken: time.Now()}
+	if last := p.last.Load(); last != nil && last.events == s.events {
+		if entry, ok := p.recall(last, w); ok {
+			return Source{entry, last.lid}, nil
+		}
+		s.locals = slices.Clone(last.locals)
 	}
-	if entry, ok := p.recall(w); ok {
-		return entry, nil
-	}
-	entries, err := p.read()
+	attr, err := p.activePort()
 	if err != nil {
-		return uverbs.GIDEntry{}, err
+		return Source{}, err // a port that is down keeps some entries, which would hide the cause
 	}
-	s := &snapshot{candidates(p.Device.Driver(), entries), time.Now()}
+	entries, err := p.Device.GIDs(p.Port)
+	if err != nil {
+		return Source{}, err
+	}
+	s.lid, s.table = attr.LID, candidates(device.Caps.Quirks, entries)
+	if !slices.Contains(s.locals, w.Local) {
+		s.locals = append(s.locals, w.Local)
+	}
 	p.last.Store(s)
-	if chosen, ok := best(s.table, w); ok {
-		return chosen.GIDEntry, nil
+	if p.Index != nil {
+		entry, err := p.Fixed(w)
+		return Source{entry, s.lid}, err
 	}
-	return uverbs.GIDEntry{}, noGID(p.Device.Name(), p.Port, s.table, w)
+	if chosen, ok := best(s.table, w); ok {
+		return Source{chosen.GIDEntry, s.lid}, nil
+	}
+	return Source{}, noGID(p.Device.Name(), p.Port, s.table, w)
 }
 
 // Default returns the entry that serves when neither a route nor a peer calls for
@@ -57,39 +86,45 @@ func (p *Picker) Default() (uverbs.GIDEntry, error) {
 	if err := p.CheckPort(); err != nil {
 		return uverbs.GIDEntry{}, err
 	}
-	return p.Pick(Want{})
+	source, err := p.Pick(Want{})
+	return source.GIDEntry, err
+}
+
+// Stranded reports whether a send from the entry at index would fail in this host:
+// the entry has gone, or its interface is set down and so has no routes. One
+// without a carrier keeps them. The interface must be in this network namespace.
+func (p *Picker) Stranded(index int) bool {
+	entry, err := p.Device.GID(p.Port, index)
+	return errors.Is(err, uverbs.ErrNoGID) || err == nil && sys.InterfaceIsDown(entry.Ifindex)
 }
 
 // CheckPort returns an error that wraps uverbs.ErrPortDown if the port is down.
 func (p *Picker) CheckPort() error {
+	_, err := p.activePort()
+	return err
+}
+
+func (p *Picker) activePort() (uverbs.PortAttr, error) {
 	attr, err := p.Device.Port(p.Port)
 	if err == nil && attr.State != uverbs.PortActive {
-		return portDown(p.Device.Name(), p.Port)
+		err = portDown(p.Device.Name(), p.Port)
 	}
-	return err
+	return attr, err
 }
 
 func portDown(device string, port int) error {
 	return fmt.Errorf("%w (port %d of %s); bring its interface up, or check its cable", uverbs.ErrPortDown, port, device)
 }
 
-// read returns the table of an active port. One that is down keeps some of its
-// entries, and a choice among those would hide the cause.
-func (p *Picker) read() ([]uverbs.GIDEntry, error) {
-	if err := p.CheckPort(); err != nil {
-		return nil, err
-	}
-	return p.Device.GIDs(p.Port)
-}
-
-func (p *Picker) fixed(w Want) (uverbs.GIDEntry, error) {
+// Fixed returns the entry at Index, which must be set. The port may be down.
+func (p *Picker) Fixed(w Want) (uverbs.GIDEntry, error) {
 	entry, err := p.Device.GID(p.Port, *p.Index)
 	switch {
 	case err == nil && !w.reaches(entry.GID):
 		err = FamilyError(w.Peer, entry.GID)
 	case errors.Is(err, uverbs.ErrNoGID):
-		entries, readErr := p.read()
-		if readErr != nil {
+		entries, readErr := p.Device.GIDs(p.Port)
+		if readErr = cmp.Or(p.CheckPort(), readErr); readErr != nil {
 			return entry, fmt.Errorf("%w: %w", err, readErr)
 		}
 		err = fmt.Errorf("%w, which has %s; indices move, so leave the index out to have one chosen", err, list(entries))
@@ -97,15 +132,14 @@ func (p *Picker) fixed(w Want) (uverbs.GIDEntry, error) {
 	return entry, err
 }
 
-// recall chooses from the last table, which spares reading a thousand entries.
-func (p *Picker) recall(w Want) (uverbs.GIDEntry, bool) {
-	s := p.last.Load()
-	if s == nil {
-		return uverbs.GIDEntry{}, false
+// recall chooses from a snapshot, which spares reading a thousand entries.
+func (p *Picker) recall(s *snapshot, w Want) (uverbs.GIDEntry, bool) {
+	if p.Index != nil {
+		entry, err := p.Fixed(w)
+		return entry, err == nil
 	}
 	c, ok := best(s.table, w)
-	unrouted := !w.Local.IsValid() || w.Local.IsLoopback()
-	if !ok || !w.isLocal(c.GIDEntry) && (!unrouted || time.Since(s.taken) > tableLifetime) {
+	if !ok || !w.isLocal(c.GIDEntry) && (!slices.Contains(s.locals, w.Local) || time.Since(s.taken) > tableLifetime) {
 		return uverbs.GIDEntry{}, false
 	}
 	now, err := p.Device.GID(p.Port, c.Index)

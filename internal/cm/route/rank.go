@@ -5,7 +5,7 @@ import (
 	"net/netip"
 	"slices"
 
-	"github.com/purerdma/purerdma/internal/zone"
+	"github.com/purerdma/purerdma/internal/sys"
 	"github.com/purerdma/purerdma/uverbs"
 )
 
@@ -30,7 +30,7 @@ func (w Want) isLocal(e uverbs.GIDEntry) bool {
 	if !w.Local.IsValid() || w.Local.As16() != e.GID {
 		return false
 	}
-	index, err := zone.Index(w.Local.Zone())
+	index, err := sys.InterfaceIndex(w.Local.Zone())
 	return err == nil && (index == 0 || e.Ifindex == 0 || index == e.Ifindex)
 }
 

@@ -11,12 +11,9 @@ import (
 	"net/netip"
 	"os"
 	"slices"
-	"strconv"
 	"strings"
 
-	"golang.org/x/sys/unix"
-
-	"github.com/purerdma/purerdma/internal/zone"
+	"github.com/purerdma/purerdma/internal/sys"
 )
 
 var loopbacks = []netip.Addr{netip.AddrFrom4([4]byte{127, 0, 0, 1}), netip.IPv6Loopback()}
@@ -92,25 +89,12 @@ func ResolveDial(ctx context.Context, address string) ([]netip.AddrPort, error) 
 }
 
 // sourceOf returns the local address that the route to addr leaves from.
-// Connecting a UDP socket sends nothing, and works where netlink is refused.
 func sourceOf(addr netip.AddrPort) (netip.Addr, error) {
-	ip := addr.Addr()
-	index, err := zone.Index(ip.Zone())
+	source, err := sys.RouteSource(netip.Addr{}, addr)
 	if err != nil {
-		return netip.Addr{}, err
+		err = fmt.Errorf("find the route to %v: %w", addr.Addr(), ExplainSocket(addr, err))
 	}
-	if index != 0 {
-		ip = ip.WithZone(strconv.Itoa(index))
-	}
-	conn, err := net.DialUDP("udp", nil, net.UDPAddrFromAddrPort(netip.AddrPortFrom(ip, max(addr.Port(), 1))))
-	if err != nil {
-		if call, ok := errors.AsType[*os.SyscallError](err); ok {
-			err = call // the rest speaks of UDP, which the user has not asked for
-		}
-		return netip.Addr{}, fmt.Errorf("find the route to %v: %w", addr.Addr(), ExplainSocket(addr, err))
-	}
-	defer conn.Close()
-	return conn.LocalAddr().(*net.UDPAddr).AddrPort().Addr().Unmap(), nil
+	return source, err
 }
 
 // ExplainSocket adds the cause to a failure to bind or connect to addr, where
@@ -120,9 +104,9 @@ func ExplainSocket(addr netip.AddrPort, err error) error {
 	switch {
 	case !ok:
 		return err
-	case addr.Addr() == loopbacks[0] && (call.Err == unix.ENETUNREACH || call.Syscall == "bind" && call.Err == unix.EADDRNOTAVAIL):
+	case addr.Addr() == loopbacks[0] && (call.Err == sys.ENETUNREACH || call.Syscall == "bind" && call.Err == sys.EADDRNOTAVAIL):
 		return fmt.Errorf("%w; this network namespace's loopback interface is down: run `ip link set lo up` in it", err)
-	case call.Syscall == "bind" && call.Err == unix.EADDRNOTAVAIL:
+	case call.Syscall == "bind" && call.Err == sys.EADDRNOTAVAIL:
 		return fmt.Errorf("%w; no interface of this network namespace has the address %v", err, addr.Addr())
 	}
 	return err

@@ -1,0 +1,103 @@
+package cm
+
+import (
+	"context"
+	"net"
+	"sync/atomic"
+	"time"
+
+	"github.com/purerdma/purerdma/internal/verbs"
+)
+
+// run runs an operation that makes something on the adapter. Close ends its
+// context and waits for it, and then closes whatever it has passed to own.
+func run[T any](ctx context.Context, a *adapter, operation func(context.Context) (T, error)) (none T, err error) {
+	if err := ctx.Err(); err != nil {
+		return none, err
+	}
+	a.mu.Lock()
+	if a.closing.Err() != nil {
+		a.mu.Unlock()
+		return none, net.ErrClosed
+	}
+	a.operations.Add(1)
+	a.mu.Unlock()
+	defer a.operations.Done()
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	defer context.AfterFunc(a.closing, cancel)()
+	made, err := operation(ctx)
+	if err != nil && a.closing.Err() != nil {
+		return none, net.ErrClosed
+	}
+	return made, err
+}
+
+// setup runs the kernel calls that make and connect endpoints, so that a caller
+// can leave one behind and threads stay few. It is not verbs.Workers, because
+// closing an endpoint waits for those.
+var setup verbs.Pool
+
+// noPeer is the key in setup of the calls that wait for no other host.
+var noPeer verbs.Peer
+
+// offload returns the result of call, or ctx's error as soon as that ends. Then call
+// either never starts, or undo gets what it has made. It belongs inside run.
+func offload[T any](ctx context.Context, a *adapter, peer verbs.Peer, call func() (T, error), undo func(T)) (none T, _ error) {
+	var made T
+	var settled atomic.Bool // by the result or by ctx, whichever is first
+	result := make(chan error, 1)
+	a.operations.Add(1)
+	setup.Go(peer, func() {
+		defer a.operations.Done()
+		if settled.Load() {
+			return
+		}
+		var err error
+		made, err = call()
+		if !settled.Swap(true) {
+			result <- err
+		} else if err == nil {
+			undo(made)
+		}
+	})
+	select {
+	case err := <-result:
+		return made, err
+	case <-ctx.Done():
+		if !settled.Swap(true) {
+			return none, ctx.Err()
+		}
+		err := <-result
+		return made, err
+	}
+}
+
+// cleanUp runs free, which undoes a failed operation, as [AwaitCleanUp] says. It
+// belongs inside run.
+func (a *adapter) cleanUp(ctx context.Context, peer verbs.Peer, free func()) {
+	done := make(chan struct{})
+	a.operations.Add(1)
+	setup.Go(peer, func() {
+		defer a.operations.Done()
+		defer close(done)
+		free()
+	})
+	AwaitCleanUp(ctx, done)
+}
+
+// cleanUpTime is how long a call whose context has ended still waits for its
+// objects to be freed. After it they are freed in the background.
+const cleanUpTime = 50 * time.Millisecond
+
+// AwaitCleanUp waits for done, but only briefly once ctx has ended.
+func AwaitCleanUp(ctx context.Context, done <-chan struct{}) {
+	select {
+	case <-done:
+	case <-ctx.Done():
+		select {
+		case <-done:
+		case <-time.After(cleanUpTime):
+		}
+	}
+}
