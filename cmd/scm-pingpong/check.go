@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -12,8 +13,7 @@ import (
 	"strings"
 	"syscall"
 
-	"golang.org/x/sys/unix"
-
+	"github.com/purerdma/purerdma/cmd/scm-pingpong/internal/selftest"
 	"github.com/purerdma/purerdma/uverbs"
 )
 
@@ -26,6 +26,7 @@ const (
 // diagnosis is what --check found. Each error carries its remedy.
 type diagnosis struct {
 	Usable  bool           `json:"usable"`
+	Passed  *bool          `json:"passed,omitempty"` // with --full
 	Error   string         `json:"error,omitempty"`
 	Memlock memlockReport  `json:"memlock"`
 	CMNode  nodeReport     `json:"rdma_cm"`
@@ -47,24 +48,27 @@ type nodeReport struct {
 }
 
 type deviceReport struct {
-	Name   string       `json:"name"`
-	Driver string       `json:"driver"`
-	Node   nodeReport   `json:"node"`
-	Usable bool         `json:"usable"`
-	Error  string       `json:"error,omitempty"`
-	Ports  []portReport `json:"ports"`
+	Name     string       `json:"name"`
+	Driver   string       `json:"driver"`
+	Firmware string       `json:"firmware,omitempty"`
+	Node     nodeReport   `json:"node"`
+	Usable   bool         `json:"usable"`
+	Error    string       `json:"error,omitempty"`
+	Ports    []portReport `json:"ports"`
 }
 
 type portReport struct {
-	Port      int              `json:"port"`
-	State     string           `json:"state"`
-	LinkLayer string           `json:"link_layer"`
-	MTU       int              `json:"mtu"`
-	MaxMTU    int              `json:"max_mtu"`
-	GIDs      []gidReport      `json:"gids"`
-	Transfers []transferReport `json:"transfers"`
-	Usable    bool             `json:"usable"`
-	Error     string           `json:"error,omitempty"`
+	Port      int               `json:"port"`
+	State     string            `json:"state"`
+	LinkLayer string            `json:"link_layer"`
+	LID       uint16            `json:"lid,omitempty"`
+	MTU       int               `json:"mtu"`
+	MaxMTU    int               `json:"max_mtu"`
+	GIDs      []gidReport       `json:"gids"`
+	Transfers []transferReport  `json:"transfers"`
+	Steps     []selftest.Result `json:"steps,omitempty"`
+	Usable    bool              `json:"usable"`
+	Error     string            `json:"error,omitempty"`
 }
 
 type gidReport struct {
@@ -76,57 +80,82 @@ type gidReport struct {
 }
 
 type transferReport struct {
-	CM        string  `json:"cm"`
-	Transport string  `json:"transport"`
-	Verified  bool    `json:"verified"`
-	RTT       float64 `json:"rtt_us,omitempty"`
-	Error     string  `json:"error,omitempty"`
+	CM          string  `json:"cm"`
+	Transport   string  `json:"transport"`
+	Verified    bool    `json:"verified"`
+	RTT         float64 `json:"rtt_us,omitempty"`
+	Error       string  `json:"error,omitempty"`
+	unsupported bool
 }
 
-func runCheck(ctx context.Context, o *options, stdout io.Writer) (err error) {
-	d := diagnose(ctx, o)
+func runCheck(ctx context.Context, o *options, stdout io.Writer) error {
+	text := stdout
 	if o.json {
-		err = writeJSON(stdout, d)
-	} else {
-		_, err = io.WriteString(stdout, d.String())
+		text = io.Discard
+	}
+	if o.full {
+		var cancel context.CancelFunc
+		ctx, cancel = selftest.WithTotalLimit(ctx, o.plan.timeout)
+		defer cancel()
+	}
+	d := diagnose(ctx, o)
+	_, err := io.WriteString(text, d.String())
+	if o.full {
+		err = errors.Join(err, d.runSteps(ctx, *o, selftest.NewSuite(text, o.plan.timeout)))
+		d.Passed = new(d.Usable && err == nil)
+	}
+	if o.json {
+		err = errors.Join(err, writeJSON(stdout, d))
 	}
 	if !d.Usable {
-		return errors.Join(err, fmt.Errorf("no RDMA device is usable with %s", managerNames[o.manager]))
+		return errors.Join(err, fmt.Errorf("no RDMA device is usable with %s", o.manager))
 	}
 	return err
 }
 
-func diagnose(ctx context.Context, o *options) diagnosis {
-	d := diagnosis{Memlock: examineMemlock(), CMNode: examineCMNode(), Devices: []deviceReport{}}
-	devices, err := uverbs.Devices()
-	if err != nil {
-		d.Error = err.Error()
-		return d
+// runSteps runs the steps of --full on each port that has a source GID.
+func (d diagnosis) runSteps(ctx context.Context, o options, suite *selftest.Suite) error {
+	for _, dev := range d.Devices {
+		for i, port := range dev.Ports {
+			if chosen := slices.IndexFunc(port.GIDs, func(g gidReport) bool { return g.Chosen }); chosen >= 0 {
+				o.device, o.devicePort = dev.Name, port.Port
+				target := selftest.Port{Device: dev.Name, Driver: dev.Driver, Firmware: dev.Firmware, Number: port.Port, GIDIndex: port.GIDs[chosen].Index}
+				dev.Ports[i].Steps = suite.CheckPort(ctx, target, managerNames, func(ctx context.Context, manager string, flags []string) error {
+					if manager == "cma" && !d.CMNode.Accessible {
+						return fmt.Errorf("%w: %s cannot be opened", errors.ErrUnsupported, cmNode)
+					}
+					_, err := runLoopback(ctx, o, manager, flags...)
+					return err
+				})
+			}
+		}
 	}
+	return suite.Finish()
+}
+
+func diagnose(ctx context.Context, o *options) diagnosis {
+	devices, err := uverbs.Devices()
+	d := diagnosis{Error: errorText(err), Memlock: examineMemlock(), CMNode: examineCMNode(), Devices: []deviceReport{}}
 	var names []string
 	for _, info := range devices {
-		if names = append(names, info.Name); o.device == "" || o.device == info.Name {
+		names = append(names, info.Name)
+		if o.device == "" || o.device == info.Name {
 			device := examineDevice(ctx, *o, info, d.CMNode.Accessible)
 			d.Devices, d.Usable = append(d.Devices, device), d.Usable || device.Usable
 		}
 	}
-	if len(d.Devices) == 0 {
+	if err == nil && len(d.Devices) == 0 {
 		d.Error = fmt.Sprintf("no RDMA device is named %q; there is: %s", o.device, strings.Join(names, ", "))
 	}
 	return d
 }
 
-func examineMemlock() (r memlockReport) {
-	var limit unix.Rlimit
-	if err := unix.Getrlimit(unix.RLIMIT_MEMLOCK, &limit); err != nil {
-		return memlockReport{Warning: "the limit cannot be read: " + err.Error()}
-	}
-	r.Bytes = int64(limit.Cur) // RLIM_INFINITY becomes -1
-	var caps [2]unix.CapUserData
-	if unix.Capget(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &caps[0]) == nil {
-		r.Exempt = caps[0].Effective&(1<<unix.CAP_IPC_LOCK) != 0
-	}
-	if !r.Exempt && limit.Cur < ampleMemlock {
+func examineMemlock() memlockReport {
+	bytes, exempt, err := memlockLimit()
+	r := memlockReport{Bytes: bytes, Exempt: exempt}
+	if err != nil {
+		r.Warning = "the limit cannot be read: " + err.Error()
+	} else if !exempt && uint64(bytes) < ampleMemlock {
 		r.Warning = "that is little, and every connection pins memory; raise it with `ulimit -l`, " +
 			"or for a container with `--ulimit memlock=-1`"
 	}
@@ -140,10 +169,7 @@ func examineNode(path string) (nodeReport, error) {
 	if err != nil {
 		return r, err
 	}
-	r.Mode = fmt.Sprintf("%04o", info.Mode().Perm())
-	if stat, ok := info.Sys().(*syscall.Stat_t); ok {
-		r.Owner = fmt.Sprintf("%d:%d", stat.Uid, stat.Gid)
-	}
+	r.Mode, r.Owner = fmt.Sprintf("%04o", info.Mode().Perm()), ownerOf(info)
 	if info.Mode()&fs.ModeCharDevice == 0 {
 		return r, fmt.Errorf("%s is not a character device: %w", path, fs.ErrNotExist)
 	}
@@ -159,7 +185,7 @@ func examineCMNode() nodeReport {
 	r, err := examineNode(cmNode)
 	switch {
 	case err == nil:
-	case errors.Is(err, unix.EACCES):
+	case errors.Is(err, syscall.EACCES):
 		r.Error = fmt.Sprintf("%v; run `chmod 666 %s` on the host, or join the node's group", err, cmNode)
 	default:
 		r.Error = fmt.Sprintf("%v; run `modprobe rdma_ucm` on the host, and give a container `--device %s`", err, cmNode)
@@ -170,17 +196,16 @@ func examineCMNode() nodeReport {
 // examineDevice also lists the ports of a device that has no provider.
 func examineDevice(ctx context.Context, o options, info uverbs.DeviceInfo, tryCMA bool) deviceReport {
 	r := deviceReport{Name: info.Name, Driver: info.Driver, Ports: []portReport{}}
-	r.Node, _ = examineNode(info.Node) // info.Err says it better
+	r.Node, _ = examineNode(info.Node) // info.Err has the error with its remedy
 	dev, err := uverbs.Open(info.Name, nil)
-	if info.Err != nil {
-		r.Error = info.Err.Error()
-	} else if err != nil {
-		r.Error = err.Error()
-	}
+	r.Error = errorText(cmp.Or(info.Err, err))
 	if err != nil {
 		return r
 	}
 	defer dev.Close()
+	if v := dev.Attr().FirmwareVersion; v != 0 && info.Err == nil { // only a provider's driver has a known format
+		r.Firmware = fmt.Sprintf("%d.%d.%04d", uint16(v>>32), uint16(v>>16), uint16(v))
+	}
 	o.device = info.Name
 	wanted := o.devicePort
 	for o.devicePort = 1; o.devicePort <= dev.Attr().Ports; o.devicePort++ {
@@ -191,13 +216,13 @@ func examineDevice(ctx context.Context, o options, info uverbs.DeviceInfo, tryCM
 		if err == nil && info.Err == nil {
 			err = port.try(ctx, o, tryCMA)
 		}
-		if err != nil {
-			port.Error = err.Error()
-		}
+		port.Error = errorText(err)
 		r.Ports, r.Usable = append(r.Ports, port), r.Usable || port.Usable
 	}
 	if len(r.Ports) == 0 && r.Error == "" {
-		r.Error = fmt.Sprintf("it has no port %d; its ports are 1 to %d", wanted, dev.Attr().Ports)
+		o.devicePort = wanted
+		_, err = defaultGID(ctx, o) // the error says how many ports there are
+		r.Error = errorText(err)
 	}
 	return r
 }
@@ -209,12 +234,19 @@ func examinePort(dev *uverbs.Device, port int) (portReport, error) {
 		return r, err
 	}
 	r.State, r.LinkLayer, r.MTU, r.MaxMTU = attr.State.String(), attr.LinkLayer.String(), int(attr.ActiveMTU), int(attr.MaxMTU)
+	r.LID = attr.LID
 	entries, err := dev.GIDs(port)
 	for _, e := range entries {
 		r.GIDs = append(r.GIDs, gidReport{Index: e.Index, GID: e.GID.String(), Type: e.Type.String(), Interface: interfaceOf(e)})
 	}
-	if attr.State != uverbs.PortActive {
+	switch {
+	case attr.State == uverbs.PortActive:
+	case attr.LinkLayer != uverbs.InfiniBand:
 		err = fmt.Errorf("%w; bring its interface up with `ip link set <interface> up`, and check the cable", uverbs.ErrPortDown)
+	case attr.State == uverbs.PortDown:
+		err = fmt.Errorf("%w; check the cable, and the port of the switch", uverbs.ErrPortDown)
+	default:
+		err = errors.New("no subnet manager has made the port active; run one, such as opensm, on the fabric")
 	}
 	return r, err
 }
@@ -226,7 +258,7 @@ func interfaceOf(e uverbs.GIDEntry) string {
 		return ""
 	}
 	if link, err := net.InterfaceByIndex(e.Ifindex); err == nil {
-		addrs, _ := link.Addrs() // then the index must do
+		addrs, _ := link.Addrs() // on failure, the index is shown
 		mac := link.HardwareAddr
 		if len(mac) == 6 && [3]byte(e.GID[13:]) == [3]byte(mac[3:]) || // the default GID, which needs no address
 			slices.ContainsFunc(addrs, func(a net.Addr) bool {
@@ -242,40 +274,36 @@ func interfaceOf(e uverbs.GIDEntry) string {
 // try marks the GID that would be chosen, and moves data through the port. Only
 // the manager that the options name decides whether it is usable.
 func (r *portReport) try(ctx context.Context, o options, tryCMA bool) error {
-	decisive := o.manager
-	o.manager = managerSCM
-	a, err := open(ctx, &o)
+	source, err := defaultGID(ctx, o)
 	if err != nil {
-		return err
-	}
-	source, err := a.DefaultGID()
-	if err := errors.Join(err, a.Close()); err != nil {
 		return err
 	}
 	for i := range r.GIDs {
 		r.GIDs[i].Chosen = r.GIDs[i].Index == source.Index
 	}
 	r.Usable = true
-	for _, o.manager = range []manager{managerSCM, managerCMA} {
-		if o.manager != decisive && o.manager == managerCMA && !tryCMA {
+	for _, manager := range managerNames {
+		if manager == "cma" && o.manager != "cma" && !tryCMA {
 			continue
 		}
-		for _, mode := range []mode{modeRC, modeUD} {
-			t := transfer(ctx, &o, mode)
-			r.Transfers = append(r.Transfers, t)
-			if !t.Verified {
-				r.Usable = r.Usable && o.manager != decisive
-				break // UD would only fail alike, and as slowly
+		for _, flags := range [][]string{{"-n10"}, {"-n10", "--ud"}} {
+			t, err := runLoopback(ctx, o, manager, flags...)
+			r.Transfers = append(r.Transfers, transferReport{t.CM, t.Transport, t.Verified, t.RTT.P50, t.Error, errors.Is(err, errors.ErrUnsupported)})
+			if err != nil {
+				r.Usable = r.Usable && o.manager != manager
+				break // UD would fail for the same reason, after another timeout
 			}
 		}
 	}
 	return nil
 }
 
-func transfer(ctx context.Context, o *options, m mode) transferReport {
-	p := defaultPlan
-	p.mode, p.iters, p.timeout = m, 10, o.plan.timeout
-	c := newClient(p)
-	r := c.result(o.manager, c.runSelf(ctx, o))
-	return transferReport{r.CM, r.Transport, r.Verified, r.RTT.P50, r.Error}
+// runLoopback makes the --self run that the flags describe, on the port of o.
+func runLoopback(ctx context.Context, o options, manager string, flags ...string) (result, error) {
+	run, _ := parseArgs(flags) // they are constants of this program
+	run.plan.timeout = o.plan.timeout
+	o.manager, o.plan, o.given = manager, run.plan, nil
+	c := newClient(&o)
+	err := errors.Join(c.runSelf(ctx, &o), context.Cause(ctx)) // a run that was cut short has not passed
+	return c.result(manager, err), err
 }

@@ -13,7 +13,7 @@ func (o *outline) line(depth int, format string, args ...any) {
 	o.WriteString(indent + strings.ReplaceAll(fmt.Sprintf(format, args...), "\n", "\n  "+indent) + "\n")
 }
 
-// remark adds a line if there is something to say.
+// remark adds a line unless text is empty.
 func (o *outline) remark(depth int, label, text string) {
 	if text != "" {
 		o.line(depth, "%s: %s", label, text)
@@ -33,6 +33,7 @@ func (d diagnosis) String() string {
 		if device.Node.Path != "" {
 			o.line(1, "node: %v", device.Node)
 		}
+		o.remark(1, "firmware", device.Firmware)
 		o.remark(1, "FAULT", device.Error)
 		for _, port := range device.Ports {
 			port.describe(&o)
@@ -47,6 +48,9 @@ func (d diagnosis) String() string {
 
 func (r portReport) describe(o *outline) {
 	o.line(1, "port %d: %s, %s, MTU %d (at most %d)", r.Port, r.State, r.LinkLayer, r.MTU, r.MaxMTU)
+	if r.LID != 0 {
+		o.line(2, "LID %d", r.LID)
+	}
 	for _, g := range r.GIDs {
 		text := fmt.Sprintf("GID %d: %s, %s", g.Index, g.GID, g.Type)
 		if g.Interface != "" {
@@ -60,7 +64,9 @@ func (r portReport) describe(o *outline) {
 	o.remark(2, "FAULT", r.Error)
 	for _, t := range r.Transfers {
 		outcome := fmt.Sprintf("ok, %.0f us a round trip", t.RTT)
-		if !t.Verified {
+		if t.unsupported {
+			outcome = "not run: " + t.Error
+		} else if !t.Verified {
 			outcome = "FAULT: " + t.Error
 		}
 		o.line(2, "loopback %s by %s: %s", strings.ToUpper(t.Transport), t.CM, outcome)

@@ -6,8 +6,8 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"strconv"
 	"time"
-	"unicode"
 
 	"github.com/purerdma/purerdma/rc"
 	"github.com/purerdma/purerdma/scm"
@@ -20,13 +20,13 @@ var errInterrupted = errors.New("interrupted")
 
 // client is one run against one server.
 type client struct {
-	plan    plan
-	adapter *adapter
-	address string
-	pattern *pattern
-	// connected hears of the two ends before the clock starts.
-	connected func(local, remote endInfo)
-	terminal  io.Writer
+	plan     plan
+	duration time.Duration // of the run, or zero
+	adapter  *adapter
+	address  string
+	pattern  *pattern
+	// The two ends are printed to ends before the clock starts, and the progress to terminal.
+	ends, terminal io.Writer
 
 	meter
 	local, remote endInfo
@@ -34,17 +34,15 @@ type client struct {
 	handshakes    *histogram
 }
 
-func newClient(p plan) *client {
-	return &client{plan: p, pattern: newPattern(p.size), connected: func(_, _ endInfo) {}}
+func newClient(o *options) *client {
+	return &client{plan: o.plan, duration: o.duration, pattern: newPattern(o.plan.size), ends: io.Discard}
 }
 
 func runClient(ctx context.Context, o *options, stdout, stderr io.Writer) error {
-	c := newClient(o.plan)
+	c := newClient(o)
 	c.terminal = stderr
 	if !o.json {
-		c.connected = func(local, remote endInfo) {
-			_, _ = fmt.Fprintf(stdout, "local:   %v\nremote:  %v\n", local, remote)
-		}
+		c.ends = stdout
 	}
 	run := c.runRemote
 	if o.self {
@@ -69,7 +67,7 @@ func (c *client) runRemote(ctx context.Context, o *options) error {
 	return errors.Join(c.run(ctx, a, o.address()), a.Close())
 }
 
-// run carries the plan out. The end of ctx is an interrupt.
+// run runs the plan against the server at address. The end of ctx is an interrupt.
 func (c *client) run(ctx context.Context, a *adapter, address string) (err error) {
 	c.adapter, c.address = a, address
 	switch {
@@ -82,7 +80,7 @@ func (c *client) run(ctx context.Context, a *adapter, address string) (err error
 	case c.plan.isEcho():
 		err = c.pingMessages(ctx)
 	default:
-		err = c.pipeOperations(ctx)
+		err = c.runPipeline(ctx)
 	}
 	if err == nil && c.done.Load() == 0 {
 		return errInterrupted
@@ -95,13 +93,12 @@ func (c *client) handshake(ctx context.Context, dial func(context.Context) error
 	limited, cancel := context.WithTimeout(ctx, c.plan.timeout)
 	defer cancel()
 	err := dial(limited)
-	if err == nil {
+	switch {
+	case err == nil:
 		return nil
-	}
-	if ctx.Err() != nil {
+	case ctx.Err() != nil:
 		return errInterrupted
-	}
-	if limited.Err() != nil {
+	case limited.Err() != nil:
 		return fmt.Errorf("timed out after %v (see --timeout): %w", c.plan.timeout, err)
 	}
 	return c.explainRejection(err)
@@ -117,35 +114,31 @@ func (c *client) explainRejection(err error) error {
 	return err
 }
 
-// printable makes a peer's text safe for a terminal.
+// printable escapes what is not printable ASCII in a peer's text, and drops its padding.
 func printable(text []byte) string {
-	return string(bytes.Map(func(r rune) rune {
-		if r > unicode.MaxASCII || !unicode.IsPrint(r) {
-			return '?'
-		}
-		return r
-	}, bytes.TrimRight(text, "\x00")))
+	quoted := strconv.QuoteToASCII(string(bytes.TrimRight(text, "\x00")))
+	return quoted[1 : len(quoted)-1]
 }
 
 // withEndpoint dials, calls use, and closes the endpoint.
-func (c *client) withEndpoint(ctx context.Context, cfg rc.Config, use func(*rc.Endpoint, welcome) error) error {
+func (c *client) withEndpoint(ctx context.Context, cfg rc.Config, use func(*rc.Endpoint, acceptData) error) error {
 	var ep *rc.Endpoint
 	if err := c.handshake(ctx, func(ctx context.Context) (err error) {
-		ep, err = c.adapter.Dial(ctx, c.address, c.plan.encode(), c.plan.tune(cfg))
+		ep, err = c.adapter.Dial(ctx, c.address, c.plan.encode(), c.plan.endpointConfig(cfg))
 		return err
 	}); err != nil {
 		return err
 	}
-	w, err := c.greet(ep)
+	w, err := c.readAcceptData(ep)
 	if err == nil {
 		err = use(ep, w)
 	}
 	return closeAfter(ep, err)
 }
 
-// greet reads the server's reply, and announces the two ends.
-func (c *client) greet(ep *rc.Endpoint) (welcome, error) {
-	w, err := decodeWelcome(ep.PrivateData())
+// readAcceptData decodes the private data of the server's reply, and records the two ends.
+func (c *client) readAcceptData(ep *rc.Endpoint) (acceptData, error) {
+	w, err := decodeAcceptData(ep.PrivateData())
 	if err != nil && !c.plan.isEcho() {
 		return w, fmt.Errorf("%w, so it cannot serve %v", err, c.plan)
 	}
@@ -154,20 +147,20 @@ func (c *client) greet(ep *rc.Endpoint) (welcome, error) {
 	if err != nil {
 		return w, err
 	}
-	c.announce(endInfo{Address: ep.LocalAddr().String(), GID: source.GID.String(), QPN: info.QPN, MTU: int(info.MTU)},
+	c.recordEnds(endInfo{Address: ep.LocalAddr().String(), GID: source.GID.String(), QPN: info.QPN, MTU: int(info.MTU)},
 		endInfo{Address: ep.RemoteAddr().String(), GID: info.Path.GID.String(), QPN: info.RemoteQPN})
 	return w, nil
 }
 
-func (c *client) announce(local, remote endInfo) {
+func (c *client) recordEnds(local, remote endInfo) {
 	local.Device = c.adapter.Device().Name()
 	c.local, c.remote = local, remote
-	c.connected(local, remote)
+	_, _ = fmt.Fprintf(c.ends, "local:   %v\nremote:  %v\n", local, remote)
 }
 
 // measure starts the clock and runs loop, which must end soon after stopping is
 // set. Its context ends only if the peer is silent, so that an interrupted run
-// still ends in good order.
+// still completes its requests and disconnects.
 func (c *client) measure(interrupt context.Context, loop func(context.Context) error) error {
 	ctx, cancel := context.WithCancelCause(context.WithoutCancel(interrupt))
 	defer cancel(nil)
@@ -175,16 +168,27 @@ func (c *client) measure(interrupt context.Context, loop func(context.Context) e
 		c.stopping.Store(true)
 		time.AfterFunc(interruptGrace, func() { cancel(errInterrupted) })
 	})()
-	defer c.showProgress(c.terminal, c.plan.iters)()
-	err := watched(ctx, c.plan.timeout, &c.done, func(ctx context.Context) error {
-		c.begin()
-		return loop(ctx)
-	})
+	c.start = time.Now()
+	defer c.showProgress(c.terminal, c.plan.iters, c.duration)()
+	err := withStallTimeout(ctx, c.plan.timeout, &c.done, loop)
 	if errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) {
 		return fmt.Errorf("the server closed the connection after %d iterations", c.done.Load())
 	}
 	return err
 }
 
-// goesOn tells whether iteration i is to be run.
-func (c *client) goesOn(i int) bool { return i < c.plan.iters && !c.stopping.Load() }
+// shouldRun tells whether iteration i is to be run.
+func (c *client) shouldRun(i int) bool {
+	return i < c.plan.iters && !c.stopping.Load() && (c.duration == 0 || c.elapsed < c.duration)
+}
+
+// repeat times each call of iteration.
+func (c *client) repeat(ctx context.Context, iteration func(ctx context.Context, i int) error) error {
+	for i := 0; c.shouldRun(i); i++ {
+		if err := iteration(ctx, i); err != nil {
+			return err
+		}
+		c.recordOne()
+	}
+	return nil
+}

@@ -11,9 +11,9 @@ import (
 	"github.com/purerdma/purerdma/rc"
 )
 
-// A --connections run has a leading connection, which is not counted. The client
-// makes the members and leaves them open. Then it says on the leader how many
-// there are, and both sides go through them in order for one round trip each.
+// A --connections run has a control connection, which is not counted, and a group
+// of member connections. The client dials the members and leaves them open. Then it
+// sends their number on the control connection, and makes one round trip on each.
 
 // Closing a connection mostly waits, so many are closed at once.
 const closers = 32
@@ -21,22 +21,20 @@ const closers = 32
 // memberConfig is the least that a round trip needs, so that thousands of
 // members fit the memlock limit.
 func (p plan) memberConfig() *rc.Config {
-	return p.tune(rc.Config{MaxMessage: p.size, SendDepth: 1, RecvDepth: 1})
+	return p.endpointConfig(rc.Config{MaxMessage: p.size, SendDepth: 1, RecvDepth: 1})
 }
 
 // inParallel calls work with 0, 1 and so on below n, from that many workers,
 // until one returns false.
 func inParallel(n, workers int, work func(i int) bool) {
 	var next atomic.Int64
-	var stopped atomic.Bool
 	var wg sync.WaitGroup
 	for range min(n, workers) {
 		wg.Go(func() {
-			for !stopped.Load() {
-				if i := int(next.Add(1)) - 1; i >= n || !work(i) {
-					stopped.Store(true)
-				}
+			for i := next.Add(1) - 1; i < int64(n) && work(int(i)); {
+				i = next.Add(1) - 1
 			}
+			next.Store(int64(n))
 		})
 	}
 	wg.Wait()
@@ -45,20 +43,20 @@ func inParallel(n, workers int, work func(i int) bool) {
 func closeMembers(members []*rc.Endpoint, err error) {
 	inParallel(len(members), closers, func(i int) bool {
 		if members[i] != nil {
-			_ = closeAfter(members[i], err) // its round trip has told all
+			_ = closeAfter(members[i], err) // the run's result does not depend on it
 		}
 		return true
 	})
 }
 
 func (c *client) makeConnections(ctx context.Context) error {
-	return c.withEndpoint(ctx, rc.Config{}, func(leader *rc.Endpoint, w welcome) (err error) {
+	return c.withEndpoint(ctx, rc.Config{}, func(control *rc.Endpoint, w acceptData) (err error) {
 		members := make([]*rc.Endpoint, c.plan.iters)
 		defer func() { closeMembers(members, err) }()
 		if err := c.measure(ctx, func(ctx context.Context) error { return c.dialMembers(ctx, w.group, members) }); err != nil {
 			return err
 		}
-		return c.tryMembers(context.WithoutCancel(ctx), leader, members[:c.done.Load()])
+		return c.tryMembers(context.WithoutCancel(ctx), control, members[:c.done.Load()])
 	})
 }
 
@@ -81,7 +79,7 @@ func (c *client) dialMembers(ctx context.Context, group uint32, members []*rc.En
 		members[i] = ep
 		mu.Lock()
 		defer mu.Unlock()
-		c.skip()
+		c.readClock()
 		c.handshakes.add(c.elapsed - began)
 		c.done.Add(1)
 		return !c.stopping.Load()
@@ -89,10 +87,10 @@ func (c *client) dialMembers(ctx context.Context, group uint32, members []*rc.En
 	return context.Cause(ctx)
 }
 
-func (c *client) tryMembers(ctx context.Context, leader *rc.Endpoint, members []*rc.Endpoint) error {
+func (c *client) tryMembers(ctx context.Context, control *rc.Endpoint, members []*rc.Endpoint) error {
 	var tried atomic.Int64
-	return watched(ctx, c.plan.timeout, &tried, func(ctx context.Context) error {
-		if err := leader.SendImm(ctx, nil, uint32(len(members))); err != nil {
+	return withStallTimeout(ctx, c.plan.timeout, &tried, func(ctx context.Context) error {
+		if err := control.SendImm(ctx, nil, uint32(len(members))); err != nil {
 			return err
 		}
 		reply := make([]byte, c.plan.size)
@@ -115,41 +113,41 @@ type group struct {
 	plan     plan
 	ctx      context.Context // ends with the run
 	progress atomic.Int64
-	joining  sync.WaitGroup // added to under the server's mu, while the group is listed
+	joining  sync.WaitGroup // added to under the server's mu, while the group is in its map
 
 	claimed []bool         // under the server's mu
-	members []*rc.Endpoint // each is set by the joiner that claimed it
+	members []*rc.Endpoint // each is set by the call of join that claimed it
 }
 
-func (s *session) leadGroup(ctx context.Context) (err error) {
+func (s *session) serveGroup(ctx context.Context) (err error) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	g := &group{plan: s.plan, ctx: ctx, members: make([]*rc.Endpoint, s.plan.iters), claimed: make([]bool, s.plan.iters)}
-	id := s.list(g)
+	id := s.addGroup(g)
 	defer func() {
 		cancel()
-		s.unlist(id, g)
+		s.removeGroup(id, g)
 		closeMembers(g.members, err)
 	}()
-	return s.withEndpoint(ctx, rc.Config{}, welcome{group: id}, func(leader *rc.Endpoint) error {
-		if err := watched(ctx, s.plan.timeout, &g.progress, func(ctx context.Context) error {
-			m, err := leader.RecvMessage(ctx, nil)
+	return s.withEndpoint(ctx, rc.Config{}, acceptData{group: id}, func(control *rc.Endpoint) error {
+		if err := withStallTimeout(ctx, s.plan.timeout, &g.progress, func(ctx context.Context) error {
+			m, err := control.RecvMessage(ctx, nil)
 			if err != nil {
 				return fmt.Errorf("after %d connections: %w", g.progress.Load(), err)
 			}
-			s.unlist(id, g)
-			return s.echoMembers(ctx, g, int(m.Imm))
+			s.removeGroup(id, g)
+			return s.echoMembers(ctx, g, m.Imm)
 		}); err != nil {
 			return err
 		}
-		return awaitClose(ctx, leader)
+		return awaitClose(ctx, control)
 	})
 }
 
-func (s *session) echoMembers(ctx context.Context, g *group, count int) error {
+func (s *session) echoMembers(ctx context.Context, g *group, count uint32) error {
 	buf := make([]byte, s.plan.size)
 	for i := range count {
-		if i >= len(g.members) || g.members[i] == nil {
+		if i >= uint32(len(g.members)) || g.members[i] == nil {
 			return fmt.Errorf("connection %d of %d was never made", i+1, count)
 		}
 		if err := s.echoOnce(ctx, g.members[i], buf); err != nil {
@@ -160,7 +158,7 @@ func (s *session) echoMembers(ctx context.Context, g *group, count int) error {
 	return nil
 }
 
-func (s *server) list(g *group) uint32 {
+func (s *server) addGroup(g *group) uint32 {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.lastGroup++
@@ -168,20 +166,20 @@ func (s *server) list(g *group) uint32 {
 	return s.lastGroup
 }
 
-// unlist returns once the group's members no longer change.
-func (s *server) unlist(id uint32, g *group) {
+// removeGroup returns once the group's members no longer change.
+func (s *server) removeGroup(id uint32, g *group) {
 	s.mu.Lock()
 	delete(s.groups, id)
 	s.mu.Unlock()
 	g.joining.Wait()
 }
 
-// claim reserves a member's place, and returns nil if there is none.
+// claim reserves a member's index, and returns nil if it is unknown or taken.
 func (s *server) claim(member plan) *group {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	g := s.groups[member.group]
-	if g == nil || int(member.index) >= len(g.claimed) || g.claimed[member.index] {
+	if g == nil || member.index >= uint32(len(g.claimed)) || g.claimed[member.index] {
 		return nil
 	}
 	g.claimed[member.index] = true
@@ -192,7 +190,7 @@ func (s *server) claim(member plan) *group {
 func (s *server) join(req request, member plan) {
 	g := s.claim(member)
 	if g == nil {
-		s.turnAway(req, errors.New("the connection belongs to no run"))
+		s.rejectAndLog(req, errors.New("the connection belongs to no run"))
 		return
 	}
 	defer g.joining.Done()

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"sync"
 	"sync/atomic"
 	"time"
 
@@ -12,23 +11,19 @@ import (
 )
 
 const (
-	// A reply is given up after one to two ticks, until replies prove to be slower.
-	lossTick = 100 * time.Millisecond
-	// At the end of a run, the replies that were given up get this long to come.
-	lastCall = time.Second
-	// UD has no disconnect, so a datagram with this immediate data says goodbye.
+	// A datagram with no reply after this long is lost. Each late reply adds as much again.
+	lossTimeout = 100 * time.Millisecond
+	// lateReplyWait is how long the end of a run waits for replies counted as lost.
+	lateReplyWait = time.Second
+	// UD has no disconnect, so a datagram with this immediate data ends a run.
 	// It is repeated in case it is lost.
-	goodbye       = 0x62796521
-	goodbyeCopies = 5
+	endOfRunImm    = 0x62796521
+	endOfRunCopies = 5
 )
-
-func (p plan) newUD(a *adapter) (*ud.Endpoint, error) {
-	return a.NewUD(&ud.Config{MTU: p.mtu, Wait: p.wait})
-}
 
 // pingDatagrams times datagrams that the server sends back.
 func (c *client) pingDatagrams(ctx context.Context) error {
-	u, err := c.plan.newUD(c.adapter)
+	u, err := c.adapter.NewUD(&ud.Config{MTU: c.plan.mtu, Wait: c.plan.wait})
 	if err != nil {
 		return err
 	}
@@ -43,20 +38,20 @@ func (c *client) pingDatagrams(ctx context.Context) error {
 	}); err != nil {
 		return err
 	}
-	c.announce(endInfo{GID: u.LocalAddr().GID().String(), QPN: u.LocalAddr().QPN(), MTU: u.MaxPayload()},
+	c.recordEnds(endInfo{GID: u.LocalAddr().GID().String(), QPN: u.LocalAddr().QPN(), MTU: u.MaxPayload()},
 		endInfo{Address: c.address, GID: peer.Addr.GID().String(), QPN: peer.Addr.QPN()})
-	if _, err := decodeWelcome(peer.PrivateData); err == nil {
-		defer sayGoodbye(u, peer.Addr)
+	if _, err := decodeAcceptData(peer.PrivateData); err == nil {
+		defer sendEndOfRun(u, peer.Addr)
 	}
 	p := &pinger{client: c, endpoint: u, server: peer.Addr, reply: make([]byte, u.MaxPayload())}
 	return c.measure(ctx, p.run)
 }
 
-func sayGoodbye(u *ud.Endpoint, to ud.Addr) {
+func sendEndOfRun(u *ud.Endpoint, to ud.Addr) {
 	ctx, cancel := context.WithTimeout(context.Background(), interruptGrace)
 	defer cancel()
-	for range goodbyeCopies {
-		_ = u.SendToImm(ctx, nil, to, goodbye) // the server also has a timeout
+	for range endOfRunCopies {
+		_ = u.SendToImm(ctx, nil, to, endOfRunImm) // the server also has a timeout
 	}
 }
 
@@ -66,50 +61,55 @@ type pinger struct {
 	endpoint *ud.Endpoint
 	server   ud.Addr
 	reply    []byte
+	sent     atomic.Int64
+	awaiting bool                // the last datagram has no reply yet, and is not counted as lost
 	missing  [patternPeriod]bool // by iteration: counted as lost
-	alarm    lossAlarm
 }
 
+// run needs a new context after each loss or late reply, and not for each datagram.
 func (p *pinger) run(ctx context.Context) error {
-	waiting := p.alarm.arm(ctx)
-	defer p.alarm.start()()
-	i := 0
-	for ; p.goesOn(i); i++ {
-		p.alarm.iteration.Store(int64(i))
-		p.missing[i%patternPeriod] = false
-		if err := p.endpoint.SendTo(ctx, p.pattern.at(i), p.server); err != nil {
+	for p.awaiting || p.shouldRun(int(p.sent.Load())) {
+		err := withStallTimeout(ctx, time.Duration(1+p.late)*lossTimeout, &p.sent, func(recvCtx context.Context) error {
+			return p.exchange(ctx, recvCtx)
+		})
+		stall, stalled := errors.AsType[stallError](err)
+		if err != nil && (!stalled || ctx.Err() != nil) {
 			return err
 		}
-		err := p.await(waiting, i)
-		for errors.Is(err, context.Canceled) && ctx.Err() == nil {
-			overdue := context.Cause(waiting) == overdueError(i)
-			if waiting = p.alarm.arm(ctx); overdue {
-				err = overdueError(i)
-			} else { // the alarm was for a reply that came just in time
-				err = p.await(waiting, i)
-			}
-		}
-		switch err {
-		case nil:
-			p.lap()
-		case overdueError(i):
-			p.missing[i%patternPeriod] = true
+		if stalled && stall.progress == p.sent.Load() { // else the timeout was for an earlier datagram
+			p.missing[(stall.progress-1)%patternPeriod], p.awaiting = true, false
 			p.lost++
-			p.skip()
-		default:
-			return err
+			p.readClock()
 		}
 	}
-	return p.awaitStragglers(ctx, i)
+	return p.awaitLateReplies(ctx, int(p.sent.Load()))
 }
 
-// await waits for the reply of iteration i.
-func (p *pinger) await(ctx context.Context, i int) error {
-	for {
-		if current, err := p.receive(ctx, i); current || err != nil {
+// exchange runs round trips until the run ends or a late reply raises the timeout.
+func (p *pinger) exchange(sendCtx, recvCtx context.Context) error {
+	for late := p.late; p.late == late; {
+		sent := int(p.sent.Load())
+		if p.awaiting {
+			current, err := p.receive(recvCtx, sent-1)
+			if err != nil {
+				return err
+			}
+			if current {
+				p.awaiting = false
+				p.recordOne()
+			}
+			continue
+		}
+		if !p.shouldRun(sent) {
+			break
+		}
+		if err := p.endpoint.SendTo(sendCtx, p.pattern.at(sent), p.server); err != nil {
 			return err
 		}
+		p.missing[sent%patternPeriod], p.awaiting = false, true
+		p.sent.Add(1)
 	}
+	return nil
 }
 
 // receive takes one datagram: the reply of iteration i, or an earlier one.
@@ -118,7 +118,8 @@ func (p *pinger) receive(ctx context.Context, i int) (current bool, err error) {
 	if err != nil {
 		return false, err
 	}
-	if err = p.pattern.check(i, p.reply[:n]); err == nil {
+	err = p.pattern.check(i, p.reply[:n])
+	if err == nil {
 		return true, nil
 	}
 	j, ok := p.pattern.earlier(i, p.reply[:n])
@@ -130,73 +131,35 @@ func (p *pinger) receive(ctx context.Context, i int) (current bool, err error) {
 		p.lost--
 		p.late++
 		p.done.Add(1)
-		p.alarm.patience.Add(1)
 	}
 	return false, nil
 }
 
-func (p *pinger) awaitStragglers(ctx context.Context, sent int) error {
-	if p.lost == 0 {
-		return nil
-	}
-	ctx, cancel := context.WithTimeout(ctx, lastCall)
+func (p *pinger) awaitLateReplies(ctx context.Context, sent int) error {
+	ctx, cancel := context.WithTimeout(ctx, lateReplyWait)
 	defer cancel()
 	for p.lost > 0 && ctx.Err() == nil {
 		if _, err := p.receive(ctx, sent); err != nil && ctx.Err() == nil {
 			return err
 		}
 	}
-	if p.lost == sent {
-		return fmt.Errorf("all %d datagrams were lost; the path must pass UDP port 4791 and %d bytes of payload", sent, p.plan.size)
+	if sent > 0 && p.lost == sent {
+		return fmt.Errorf("all %d datagrams were lost; the path must pass %d bytes of payload and, on RoCE, UDP port 4791", sent, p.plan.size)
 	}
 	return nil
 }
 
-// overdueError names the iteration whose reply is given up.
-type overdueError int
-
-func (e overdueError) Error() string { return fmt.Sprintf("no reply in iteration %d", int(e)) }
-
-// lossAlarm cancels a context when an iteration takes too long. So a new context
-// is needed for each loss, and not for each datagram.
-type lossAlarm struct {
-	iteration atomic.Int64
-	patience  atomic.Int64 // in ticks, beyond the first
-
-	mu     sync.Mutex
-	cancel context.CancelCauseFunc
-}
-
-func (a *lossAlarm) arm(parent context.Context) (ctx context.Context) {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	ctx, a.cancel = context.WithCancelCause(parent)
-	return ctx
-}
-
-func (a *lossAlarm) start() (stop func()) {
-	seen, ticks := int64(-1), int64(0)
-	return every(lossTick, func() {
-		if now := a.iteration.Load(); now != seen {
-			seen, ticks = now, 0
-		} else if ticks++; ticks > a.patience.Load() {
-			a.mu.Lock()
-			defer a.mu.Unlock()
-			a.cancel(overdueError(now))
-		}
-	})
-}
-
 // echoDatagrams gives the client an endpoint of its own.
 func (s *session) echoDatagrams(ctx context.Context) error {
-	u, err := s.plan.newUD(s.adapter)
+	u, err := s.adapter.NewUD(&ud.Config{MTU: s.plan.mtu, Wait: s.plan.wait})
 	if err != nil {
 		return s.refuse("it cannot make a UD endpoint", err)
 	}
 	defer u.Close()
 	var reply []byte
 	if !s.foreign {
-		if reply = (welcome{}).encode(); s.plan.size > u.MaxPayload() {
+		reply = acceptData{}.encode()
+		if s.plan.size > u.MaxPayload() {
 			return s.refuse(fmt.Sprintf("the datagram is too large for its MTU of %d", u.MaxPayload()), ud.ErrTooLarge)
 		}
 	}
@@ -207,7 +170,7 @@ func (s *session) echoDatagrams(ctx context.Context) error {
 	err = s.watch(ctx, func(ctx context.Context) error {
 		for {
 			m, err := u.RecvMessage(ctx, buf)
-			if err != nil || m.HasImm && m.Imm == goodbye {
+			if err != nil || m.HasImm && m.Imm == endOfRunImm {
 				return err
 			}
 			if err := u.SendTo(ctx, buf[:m.Len], m.From); err != nil {
@@ -216,8 +179,8 @@ func (s *session) echoDatagrams(ctx context.Context) error {
 			s.done.Add(1)
 		}
 	})
-	if _, silent := errors.AsType[timeoutError](err); silent && s.foreign {
-		return nil // it has no other way to leave
+	if _, silent := errors.AsType[stallError](err); silent && s.foreign {
+		return nil // a foreign client sends no end of run
 	}
 	return err
 }

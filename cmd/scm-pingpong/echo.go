@@ -9,30 +9,18 @@ import (
 // A foreign client may send this much, or the server's --size if that is more.
 const plainEchoSize = 64 << 10
 
-// echoConfig suits both ends of a ping-pong of messages.
-func echoConfig(size int) rc.Config {
-	if size > copyLimit {
-		return rc.Config{UserReceives: true}
-	}
-	return rc.Config{}
-}
+// echoConfig configures either end of a ping-pong of messages.
+func echoConfig(size int) rc.Config { return rc.Config{UserReceives: size > copyLimit} }
 
 // pingMessages times messages that the server sends back.
 func (c *client) pingMessages(ctx context.Context) error {
-	return c.withEndpoint(ctx, echoConfig(c.plan.size), func(ep *rc.Endpoint, _ welcome) error {
+	return c.withEndpoint(ctx, echoConfig(c.plan.size), func(ep *rc.Endpoint, _ acceptData) error {
 		if c.plan.size > copyLimit {
 			return c.pingInPlace(ctx, ep)
 		}
 		reply := make([]byte, copyLimit)
-		return c.measure(ctx, func(ctx context.Context) error {
-			for i := 0; c.goesOn(i); i++ {
-				if err := c.roundTrip(ctx, ep, i, reply); err != nil {
-					return err
-				}
-				c.lap()
-			}
-			return nil
-		})
+		roundTrip := func(ctx context.Context, i int) error { return c.roundTrip(ctx, ep, i, reply) }
+		return c.measure(ctx, func(ctx context.Context) error { return c.repeat(ctx, roundTrip) })
 	})
 }
 
@@ -57,7 +45,7 @@ func (c *client) pingInPlace(ctx context.Context, ep *rc.Endpoint) error {
 		return err
 	}
 	return c.measure(ctx, func(ctx context.Context) error {
-		for i := 0; c.goesOn(i); i++ {
+		return c.repeat(ctx, func(ctx context.Context, i int) error {
 			if err := ep.PostRecv(replies.at(i)); err != nil {
 				return err
 			}
@@ -66,15 +54,11 @@ func (c *client) pingInPlace(ctx context.Context, ep *rc.Endpoint) error {
 				return err
 			}
 			reply, m, err := ep.NextRecv(ctx)
-			if err == nil {
-				err = c.pattern.check(i, reply.Bytes()[:m.Len])
-			}
 			if err != nil {
 				return err
 			}
-			c.lap()
-		}
-		return nil
+			return c.pattern.check(i, reply.Bytes()[:m.Len])
+		})
 	})
 }
 
@@ -82,15 +66,15 @@ func (s *session) echoMessages(ctx context.Context) error {
 	if s.plan.size > copyLimit {
 		return s.echoInPlace(ctx)
 	}
-	return s.withEndpoint(ctx, echoConfig(s.plan.size), welcome{}, func(ep *rc.Endpoint) error {
+	return s.withEndpoint(ctx, echoConfig(s.plan.size), acceptData{}, func(ep *rc.Endpoint) error {
 		return s.watch(ctx, func(ctx context.Context) error { return s.echoCopies(ctx, ep) })
 	})
 }
 
-// echoPlainly serves a foreign client, which may be silent for as long as it likes.
-func (s *session) echoPlainly(ctx context.Context) error {
+// echoForeign serves a foreign client, with no timeout.
+func (s *session) echoForeign(ctx context.Context) error {
 	cfg := rc.Config{MaxMessage: s.plan.size, RecvDepth: 7}
-	ep, err := s.request.Accept(ctx, nil, s.plan.tune(cfg))
+	ep, err := s.request.Accept(ctx, nil, s.plan.endpointConfig(cfg))
 	if err != nil {
 		return err
 	}
@@ -123,7 +107,7 @@ func (s *session) echoInPlace(ctx context.Context) error {
 		return err
 	}
 	defer buffers.region.Close()
-	return s.withEndpoint(ctx, echoConfig(s.plan.size), welcome{}, func(ep *rc.Endpoint) error {
+	return s.withEndpoint(ctx, echoConfig(s.plan.size), acceptData{}, func(ep *rc.Endpoint) error {
 		if err := buffers.postAll(ep); err != nil {
 			return err
 		}
@@ -135,7 +119,8 @@ func (s *session) echoInPlace(ctx context.Context) error {
 				}
 				s.done.Add(1)
 				message, _ := buf.Slice(0, m.Len) // it arrived in buf
-				if err = ep.SendFrom(ctx, message); err == nil {
+				err = ep.SendFrom(ctx, message)
+				if err == nil {
 					err = ep.PostRecv(buf)
 				}
 				if err != nil {

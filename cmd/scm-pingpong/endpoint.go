@@ -9,15 +9,15 @@ import (
 	"github.com/purerdma/purerdma/rc"
 )
 
-// tune adds the choices that hold for every endpoint of a run.
-func (p plan) tune(cfg rc.Config) *rc.Config {
+// endpointConfig adds the plan's MTU and wait mode to cfg.
+func (p plan) endpointConfig(cfg rc.Config) *rc.Config {
 	cfg.MTU, cfg.Wait = p.mtu, p.wait
 	return &cfg
 }
 
 // closeAfter closes a connection whose work has ended with err. After a failure
-// it first breaks it off, so that Close does not wait for a silent peer, and
-// the peer does not take the run for a success.
+// it aborts first, so that Close does not wait for a silent peer, and the peer
+// gets an error and not io.EOF.
 func closeAfter(ep *rc.Endpoint, err error) error {
 	if err == nil {
 		return ep.Close()
@@ -57,7 +57,7 @@ func (s *slots) postAll(ep *rc.Endpoint) error {
 	return nil
 }
 
-// payloads registers the pattern, and returns a way to each iteration's part.
+// payloads registers the pattern, and returns a function that gives each iteration's buffer.
 func (p *pattern) payloads(ep *rc.Endpoint) (func(i int) rc.Buffer, error) {
 	region, err := ep.Register(p.table)
 	if err != nil {
@@ -69,7 +69,7 @@ func (p *pattern) payloads(ep *rc.Endpoint) (func(i int) rc.Buffer, error) {
 	}, nil
 }
 
-// awaitClose serves a client that has nothing more to say.
+// awaitClose waits for the disconnect of a client that sends no more messages.
 func awaitClose(ctx context.Context, ep *rc.Endpoint) error {
 	n, err := ep.Recv(ctx, make([]byte, ep.Info().MaxMessage))
 	if err == nil {
@@ -78,7 +78,7 @@ func awaitClose(ctx context.Context, ep *rc.Endpoint) error {
 	return unlessClosed(err)
 }
 
-// unlessClosed drops the error of a client that has left in good order.
+// unlessClosed drops the error of a client that has closed its endpoint.
 func unlessClosed(err error) error {
 	if err == io.EOF || errors.Is(err, rc.ErrPeerClosed) {
 		return nil

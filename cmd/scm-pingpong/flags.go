@@ -12,7 +12,7 @@ import (
 	"github.com/purerdma/purerdma/uverbs"
 )
 
-// A flag has a value if it has a name for it.
+// flag is one command-line flag. value names its argument, and is empty if it takes none.
 type flag struct {
 	short, long, value, help string
 	set                      func(o *options, value string) error
@@ -38,6 +38,8 @@ var flags = []flag{
 		func(o *options, v string) error { return setSize(&o.plan.size, v) }},
 	{"n", "iters", "N", "iterations (default 1000)",
 		func(o *options, v string) error { return setNumber(&o.plan.iters, v, 1, maxIters) }},
+	{"", "duration", "TIME", "run for this long, as in 30s or 5m, or until --iters if given",
+		func(o *options, v string) error { return setDuration(&o.duration, v) }},
 	{"", "op", "OP", "send, write, read or atomic (default send)",
 		func(o *options, v string) error { return setChoice(&o.plan.op, v, opNames) }},
 	{"", "ud", "", "use unreliable datagrams", on(func(o *options) { o.plan.mode = modeUD })},
@@ -51,16 +53,21 @@ var flags = []flag{
 	{"", "depth", "N", "requests in flight (default 128, fewer above 16K), or\nconnections being made at once (default 100)",
 		func(o *options, v string) error { return setNumber(&o.plan.depth, v, 1, maxDepth) }},
 	{"", "cm", "NAME", "connection manager: scm or cma (default scm)",
-		func(o *options, v string) error { return setChoice(&o.manager, v, managerNames) }},
+		func(o *options, v string) error {
+			o.manager = strings.ToLower(v)
+			return setChoice(new(uint8), v, managerNames)
+		}},
 	{"", "wait", "MODE", "auto, poll or sleep (default auto: spin, then sleep)",
 		func(o *options, v string) error { return setChoice(&o.plan.wait, v, waitNames) }},
 	{"e", "events", "", "the same as --wait sleep", on(func(o *options) { o.plan.wait = uverbs.WaitSleep })},
 	{"", "timeout", "TIME", "give up after this long without progress (default 10s)",
-		func(o *options, v string) error { return setTimeout(&o.plan.timeout, v) }},
+		func(o *options, v string) error { return setDuration(&o.plan.timeout, v) }},
 	{"", "keep", "", "serve any number of clients, until interrupted", on(func(o *options) { o.keep = true })},
 	{"", "self", "", "run both ends here", on(func(o *options) { o.self = true })},
 	{"", "check", "", "say whether RDMA works here, and if not, why", on(func(o *options) { o.check = true })},
+	{"", "full", "", "with --check: also test every operation, in a minute at most", on(func(o *options) { o.full = true })},
 	{"", "json", "", "print the result as one JSON object", on(func(o *options) { o.json = true })},
+	{"v", "verbose", "", "print the library's log to standard error", on(func(o *options) { o.verbose = true })},
 	{"", "version", "", "print the version", on(func(o *options) { o.version = true })},
 	{"h", "help", "", "print this help", on(func(o *options) { o.help = true })},
 }
@@ -77,6 +84,7 @@ Flags:
 const helpTail = `
 Examples:
   scm-pingpong --check                       does RDMA work here?
+  scm-pingpong --check --full                test every operation on each port
   scm-pingpong --self                        time round trips on this machine
   scm-pingpong --keep                        on db1: serve until interrupted
   scm-pingpong db1 --ud -n 100000            time datagrams to db1 and back
@@ -155,14 +163,15 @@ func on(set func(*options)) func(*options, string) error {
 }
 
 func setNumber(n *int, text string, low, high int) (err error) {
-	if *n, err = strconv.Atoi(text); err != nil || *n < low || *n > high {
+	*n, err = strconv.Atoi(text)
+	if err != nil || *n < low || *n > high {
 		return fmt.Errorf("want a number from %d to %d", low, high)
 	}
 	return nil
 }
 
 func setChoice[T ~uint8](choice *T, text string, names []string) error {
-	i := slices.Index(names, text)
+	i := slices.Index(names, strings.ToLower(text))
 	if i < 0 {
 		return fmt.Errorf("want one of %s", strings.Join(names, ", "))
 	}
@@ -191,7 +200,7 @@ func setMTU(mtu *uverbs.MTU, text string) error {
 	return nil
 }
 
-func setTimeout(timeout *time.Duration, text string) error {
+func setDuration(duration *time.Duration, text string) error {
 	d, err := time.ParseDuration(text)
 	if err != nil {
 		d, err = time.ParseDuration(text + "s")
@@ -199,6 +208,6 @@ func setTimeout(timeout *time.Duration, text string) error {
 	if err != nil || d < time.Millisecond || d > maxTimeout {
 		return errors.New("want a time from 1ms to 24h, as in 500ms or 30s")
 	}
-	*timeout = d.Truncate(time.Millisecond)
+	*duration = d.Truncate(time.Millisecond)
 	return nil
 }

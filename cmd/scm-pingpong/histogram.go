@@ -31,7 +31,7 @@ func (h *histogram) add(d time.Duration) {
 	h.buckets[bucketOf(d)]++
 }
 
-// middle returns the duration that stands for a bucket.
+// middle returns the midpoint of a bucket, within the durations that were seen.
 func (h *histogram) middle(bucket int) time.Duration {
 	shift := max(0, bucket>>precision-1)
 	low := time.Duration(bucket-shift<<precision) << shift

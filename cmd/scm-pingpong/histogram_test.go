@@ -1,10 +1,10 @@
 package main
 
 import (
-	"math"
-	"slices"
 	"testing"
 	"time"
+
+	"github.com/stretchr/testify/assert"
 )
 
 func TestQuantilesAreWithinHalfAPercent(t *testing.T) {
@@ -15,14 +15,10 @@ func TestQuantilesAreWithinHalfAPercent(t *testing.T) {
 		}
 		got, us := h.summary(), float64(unit)/1000
 		for _, pair := range [][2]float64{{got.Min, 1}, {got.P50, 500}, {got.Mean, 500.5}, {got.P99, 990}, {got.Max, 1000}} {
-			if math.Abs(pair[0]/(pair[1]*us)-1) > 0.005 {
-				t.Errorf("1 to 1000 times %v gives %+v", unit, got)
-			}
+			assert.InEpsilon(t, pair[1]*us, pair[0], 0.005, "1 to 1000 times %v gives %+v", unit, got)
 		}
 	}
-	if got := new(histogram).summary(); got != (summary{}) {
-		t.Errorf("nothing gives %+v", got)
-	}
+	assert.Zero(t, new(histogram).summary())
 }
 
 func TestBandsCountEveryDurationOnce(t *testing.T) {
@@ -30,7 +26,5 @@ func TestBandsCountEveryDurationOnce(t *testing.T) {
 	for _, d := range []time.Duration{0, 30, 49, 50, 7000, 7001} {
 		h.add(d)
 	}
-	if got, want := h.bands(), []band{{1, 1}, {50, 2}, {100, 1}, {10000, 2}}; !slices.Equal(got, want) {
-		t.Errorf("the bands are %v, not %v", got, want)
-	}
+	assert.Equal(t, []band{{1, 1}, {50, 2}, {100, 1}, {10000, 2}}, h.bands())
 }

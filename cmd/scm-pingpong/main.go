@@ -10,9 +10,11 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"io"
+	"log/slog"
 	"os"
 	"os/signal"
 	"runtime"
@@ -26,7 +28,7 @@ const (
 	exitUsage
 )
 
-// version is set by the linker. Without it the module's version serves.
+// version is set by the linker. If it is empty, the module's version is printed.
 var version string
 
 func main() {
@@ -41,6 +43,9 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 	if err != nil {
 		_, _ = fmt.Fprintf(stderr, "scm-pingpong: %v\nTry 'scm-pingpong --help'.\n", err)
 		return exitUsage
+	}
+	if o.verbose {
+		o.logger = slog.New(slog.NewTextHandler(stderr, &slog.HandlerOptions{Level: slog.LevelDebug}))
 	}
 	switch {
 	case o.help:
@@ -62,11 +67,8 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 }
 
 func release() string {
-	if version != "" {
-		return version
+	if info, ok := debug.ReadBuildInfo(); ok {
+		return cmp.Or(version, info.Main.Version, "(devel)")
 	}
-	if info, ok := debug.ReadBuildInfo(); ok && info.Main.Version != "" {
-		return info.Main.Version
-	}
-	return "(devel)"
+	return cmp.Or(version, "(devel)")
 }

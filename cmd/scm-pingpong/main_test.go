@@ -11,15 +11,31 @@ import (
 	"sync"
 	"testing"
 
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
 	"github.com/purerdma/purerdma/test/fixture/cmtest"
-	"github.com/purerdma/purerdma/test/rxe"
+	"github.com/purerdma/purerdma/test/fixture/device"
+	"github.com/purerdma/purerdma/test/fixture/model"
 )
 
 var program string
 
 func TestMain(m *testing.M) {
 	program = cmtest.BuildProgram("cmd/scm-pingpong")
-	rxe.Main(m)
+	device.Main(m, device.Model(model.Config{Devices: []model.LinkLayer{model.RoCE, model.InfiniBand}}))
+}
+
+// eachManager is [cmtest.Each] for the command's logic. The short matrix runs a manager on the model if it
+// can, and else on one kernel. TestFullCheckPassesOnEveryPort runs every manager and mode on both.
+func eachManager(t *testing.T, test func(t *testing.T, m cmtest.Manager)) {
+	cmtest.Each(t, func(t *testing.T, m cmtest.Manager) {
+		if m.OnlyRXE == "" {
+			device.Logic(t)
+		}
+		device.OneKernel(t, "it is about the command")
+		test(t, m)
+	})
 }
 
 // output is a buffer that can be read while a process writes to it.
@@ -43,7 +59,6 @@ func (o *output) String() string {
 // instance is one run of the command.
 type instance struct {
 	t              *testing.T
-	line           string
 	stdout, stderr output
 	cmd            *exec.Cmd // nil in this process
 	interrupt      func()
@@ -54,8 +69,23 @@ type instance struct {
 // A loaded machine must not look like a silent peer. A later flag overrides it.
 const patient = "--timeout 2m "
 
+// serving returns the flags of a server on a free port. The model has two devices, so there it names one.
+func serving(t *testing.T) string {
+	if link := device.Require(t); device.OnModel() {
+		return "-p 0 -d " + link.Name + " "
+	}
+	return "-p 0 "
+}
+
+// newInstance logs the output of the run if the test fails.
 func newInstance(t *testing.T, line string) *instance {
-	return &instance{t: t, line: line, ended: make(chan struct{})}
+	p := &instance{t: t, ended: make(chan struct{})}
+	t.Cleanup(func() {
+		if t.Failed() {
+			t.Logf("scm-pingpong %s\nstdout: %s\nstderr: %s", line, &p.stdout, &p.stderr)
+		}
+	})
+	return p
 }
 
 // spawn runs the static binary.
@@ -72,8 +102,8 @@ func (p *instance) start(cmd *exec.Cmd) {
 	if cmd.Stderr == nil {
 		cmd.Stderr = &p.stderr
 	}
-	cmtest.Check(p.t, cmd.Start())
-	p.interrupt = func() { cmtest.Check(p.t, cmd.Process.Signal(os.Interrupt)) }
+	require.NoError(p.t, cmd.Start())
+	p.interrupt = func() { require.NoError(p.t, cmd.Process.Signal(os.Interrupt)) }
 	go func() {
 		_ = cmd.Wait()
 		p.status = cmd.ProcessState.ExitCode()
@@ -102,27 +132,17 @@ func embed(t *testing.T, line string) *instance {
 	return p
 }
 
-func (p *instance) fatalf(format string, args ...any) {
-	p.t.Helper()
-	p.t.Logf("scm-pingpong %s\nstdout: %s\nstderr: %s", p.line, &p.stdout, &p.stderr)
-	p.t.Fatalf(format, args...)
-}
-
 // exits waits for the end, which must have the status and those messages.
 func (p *instance) exits(status int, messages ...string) *instance {
 	p.t.Helper()
 	select {
 	case <-p.ended:
 	case <-cmtest.Context(p.t).Done():
-		p.fatalf("it has not ended")
+		require.FailNow(p.t, "the command has not ended")
 	}
-	if p.status != status {
-		p.fatalf("the exit status is %d, not %d", p.status, status)
-	}
+	require.Equal(p.t, status, p.status, "the exit status")
 	for _, message := range messages {
-		if !strings.Contains(p.stderr.String(), message) {
-			p.fatalf("it has not said %q", message)
-		}
+		require.Contains(p.t, p.stderr.String(), message)
 	}
 	return p
 }
@@ -135,9 +155,7 @@ func (p *instance) awaits(o *output, pattern string) string {
 	cmtest.Eventually(p.t, "the output has "+pattern, func() bool {
 		select {
 		case <-p.ended:
-			if !re.MatchString(o.String()) {
-				p.fatalf("it has ended without %q", pattern)
-			}
+			require.Regexp(p.t, re, o.String(), "the command has ended")
 		default:
 		}
 		match = re.FindStringSubmatch(o.String())
@@ -149,15 +167,13 @@ func (p *instance) awaits(o *output, pattern string) string {
 // target returns the arguments by which a client reaches this server.
 func (p *instance) target() string {
 	p.t.Helper()
-	return " " + rxe.Require(p.t).Addr.String() + " -p " + p.awaits(&p.stderr, `listening on \S*:(\d+) `) + " "
+	return " " + device.Require(p.t).Addr.String() + " -p " + p.awaits(&p.stderr, `listening on \S*:(\d+) `) + " "
 }
 
 // decode reads standard output, which must be one JSON value.
 func decode[T any](p *instance) (value T) {
 	p.t.Helper()
-	if err := json.Unmarshal([]byte(p.stdout.String()), &value); err != nil {
-		p.fatalf("%v", err)
-	}
+	require.NoError(p.t, json.Unmarshal([]byte(p.stdout.String()), &value))
 	return value
 }
 
@@ -165,11 +181,12 @@ func decode[T any](p *instance) (value T) {
 func (p *instance) verified(iters int) result {
 	p.t.Helper()
 	r := decode[result](p.exits(exitOK))
-	if !r.Verified || r.Iters != iters || r.Error != "" || r.Interrupted {
-		p.fatalf("want %d verified iterations", iters)
-	}
-	if s := r.RTT; s.Min <= 0 || s.P50 < s.Min || s.P99 < s.P50 || s.Max < s.P99 || s.Mean < s.Min || s.Mean > s.Max {
-		p.fatalf("the times are out of order")
-	}
+	require.True(p.t, r.Verified)
+	require.Equal(p.t, iters, r.Iters)
+	assert.Empty(p.t, r.Error)
+	assert.False(p.t, r.Interrupted)
+	assert.Positive(p.t, r.RTT.Min)
+	assert.IsNonDecreasing(p.t, []float64{r.RTT.Min, r.RTT.P50, r.RTT.P99, r.RTT.Max})
+	assert.IsNonDecreasing(p.t, []float64{r.RTT.Min, r.RTT.Mean, r.RTT.Max})
 	return r
 }

@@ -11,13 +11,6 @@ import (
 	"github.com/purerdma/purerdma/uverbs"
 )
 
-type manager uint8
-
-const (
-	managerSCM manager = iota
-	managerCMA
-)
-
 var managerNames = []string{"scm", "cma"}
 
 // adapter is an open connection manager of either kind.
@@ -56,10 +49,10 @@ type request interface {
 
 // open opens the device that the options name or, for a client, imply.
 func open(ctx context.Context, o *options) (*adapter, error) {
-	if o.manager == managerCMA {
-		return openWith(ctx, o, cma.Open, cma.OpenFor, &cma.Config{Port: o.devicePort, GIDIndex: o.gidIndex})
+	if o.manager == "cma" {
+		return openWith(ctx, o, cma.Open, cma.OpenFor, &cma.Config{Port: o.devicePort, GIDIndex: o.gidIndex, Logger: o.logger})
 	}
-	return openWith(ctx, o, scm.Open, scm.OpenFor, &scm.Config{Port: o.devicePort, GIDIndex: o.gidIndex})
+	return openWith(ctx, o, scm.Open, scm.OpenFor, &scm.Config{Port: o.devicePort, GIDIndex: o.gidIndex, Logger: o.logger})
 }
 
 func openWith[Config any, R request, L interface {

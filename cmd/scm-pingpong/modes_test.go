@@ -9,14 +9,15 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/stretchr/testify/assert"
+
 	"github.com/purerdma/purerdma/test/fixture/cmtest"
-	"github.com/purerdma/purerdma/test/rxe"
+	"github.com/purerdma/purerdma/test/fixture/device"
 )
 
 func TestOneServerServesEveryMode(t *testing.T) {
-	rxe.Require(t)
-	cmtest.Each(t, func(t *testing.T, m cmtest.Manager) {
-		server := embed(t, "--keep -p 0 --cm "+m.Name)
+	eachManager(t, func(t *testing.T, m cmtest.Manager) {
+		server := embed(t, serving(t)+"--keep --cm "+m.Name)
 		for _, c := range []struct {
 			line        string
 			iters, size int
@@ -38,12 +39,12 @@ func TestOneServerServesEveryMode(t *testing.T) {
 		} {
 			client := embed(t, "--json --cm "+m.Name+server.target()+c.line)
 			r := client.verified(c.iters)
-			if r.Transport+" "+r.Op+" "+r.Mode != c.kind || r.Size != c.size || r.CM != m.Name || r.Lost != 0 {
-				client.fatalf("want %s of %d bytes", c.kind, c.size)
-			}
-			if math.Round((r.Messages+r.Connections)*r.Seconds) != float64(c.iters) || r.Bytes != r.Messages*float64(c.size) {
-				client.fatalf("the rates do not fit the time")
-			}
+			assert.Equal(t, c.kind, r.Transport+" "+r.Op+" "+r.Mode)
+			assert.Equal(t, c.size, r.Size, c.line)
+			assert.Equal(t, m.Name, r.CM)
+			assert.Zero(t, r.Lost, c.line)
+			assert.Equal(t, float64(c.iters), math.Round((r.Messages+r.Connections)*r.Seconds), c.line)
+			assert.Equal(t, r.Messages*float64(c.size), r.Bytes, c.line)
 			server.awaits(&server.stderr, "served "+c.log)
 		}
 		server.interrupt()
@@ -52,8 +53,9 @@ func TestOneServerServesEveryMode(t *testing.T) {
 }
 
 func TestServerRingIsReused(t *testing.T) {
-	rxe.CheckLeaks(t)
-	rxe.Require(t)
+	device.Logic(t)
+	device.CheckLeaks(t)
+	device.Require(t)
 	iters := plan{size: 64, depth: 100}.ringSlots() * 3 / 2
 	for _, op := range []string{"send", "write"} {
 		embed(t, fmt.Sprintf("--self --json --bw --depth 100 -n %d --op %s", iters, op)).verified(iters)
@@ -61,9 +63,10 @@ func TestServerRingIsReused(t *testing.T) {
 }
 
 func TestTwoProcessesPrintTimesAndExit(t *testing.T) {
-	link := rxe.Require(t)
+	device.Logic(t)
+	link := device.Require(t)
 	for line, want := range map[string]string{"-m 512": "RC send", "--ud -m 512": "UD send"} {
-		server := spawn(t, "-p 0 --json")
+		server := spawn(t, serving(t)+"--json")
 		client := spawn(t, server.target()+"-n 20 "+line).exits(exitOK)
 		for _, pattern := range []string{
 			"local: .*GID " + link.Addr.String() + ", QPN 0x.*, " + link.Name + ", MTU 512\n", "remote: .*QPN 0x",
@@ -72,9 +75,8 @@ func TestTwoProcessesPrintTimesAndExit(t *testing.T) {
 		} {
 			client.awaits(&client.stdout, pattern)
 		}
-		if r := decode[served](server.exits(exitOK, "served "+want)); r.Iters != 20 || client.stderr.String() != "" {
-			server.fatalf("want 20 iterations, and no message from the client: %s", &client.stderr)
-		}
+		assert.Equal(t, 20, decode[served](server.exits(exitOK, "served "+want)).Iters)
+		assert.Empty(t, client.stderr.String())
 	}
 }
 
@@ -92,31 +94,59 @@ func keys(prefix string, value any) (all []string) {
 }
 
 func TestJSONKeysAreFrozen(t *testing.T) {
-	rxe.CheckLeaks(t)
-	link := rxe.Require(t)
+	device.OneKernel(t, "it makes four runs")
+	device.CheckLeaks(t)
+	link := device.Require(t)
 	const ends = "late local local.address local.device local.gid local.mtu local.qpn lost mode "
 	const rest = "op remote remote.address remote.gid remote.qpn rtt_us rtt_us.max rtt_us.mean rtt_us.min rtt_us.p50 " +
 		"rtt_us.p99 seconds size transport verified wait"
-	for line, want := range map[string]string{
+	const check = "devices driver name node node.accessible node.mode node.owner node.path ports ports.gids " +
+		"ports.gids.chosen ports.gids.gid ports.gids.index ports.gids.interface ports.gids.type ports.link_layer " +
+		"ports.max_mtu ports.mtu ports.port ports.state ports.transfers ports.transfers.cm ports.transfers.rtt_us " +
+		"ports.transfers.transport ports.transfers.verified ports.usable usable memlock memlock.bytes memlock.exempt " +
+		"rdma_cm rdma_cm.accessible rdma_cm.mode rdma_cm.owner rdma_cm.path usable"
+	cases := map[string]string{
 		"--self -n 1": "bytes_per_sec cm depth interrupted iters " + ends + "msgs_per_sec " + rest,
-		"--self --cm cma --connections 1": "cm connect_us connect_us.max connect_us.mean connect_us.min connect_us.p50 " +
+		"--self --connections 1": "cm connect_us connect_us.max connect_us.mean connect_us.min connect_us.p50 " +
 			"connect_us.p99 conns_per_sec depth interrupted iters " + ends + rest,
-		"--check": "devices driver name node node.accessible node.mode node.owner node.path ports ports.gids " +
-			"ports.gids.chosen ports.gids.gid ports.gids.index ports.gids.interface ports.gids.type ports.link_layer " +
-			"ports.max_mtu ports.mtu ports.port ports.state ports.transfers ports.transfers.cm ports.transfers.rtt_us " +
-			"ports.transfers.transport ports.transfers.verified ports.usable usable memlock memlock.bytes memlock.exempt " +
-			"rdma_cm rdma_cm.accessible rdma_cm.mode rdma_cm.owner rdma_cm.path usable",
-	} {
-		p := embed(t, "--json -d "+link.Name+" "+line).exits(exitOK)
-		if got := strings.ReplaceAll(strings.Join(keys("", decode[any](p)), " "), "devices.", ""); got != want {
-			t.Errorf("%s has the keys\n%s, not\n%s", line, got, want)
-		}
+		"--check": check,
 	}
+	if device.OnModel() { // which has firmware, and no rdma_cm
+		cases["--check"] = strings.NewReplacer("driver", "driver firmware", "rdma_cm.mode rdma_cm.owner", "rdma_cm.error").Replace(check)
+	} else {
+		cases["--self --cm cma --connections 1"] = cases["--self --connections 1"]
+	}
+	for line, want := range cases {
+		p := embed(t, "--json -d "+link.Name+" "+line).exits(exitOK)
+		assert.Equal(t, want, strings.ReplaceAll(strings.Join(keys("", decode[any](p)), " "), "devices.", ""), line)
+	}
+}
+
+func TestDurationEndsARun(t *testing.T) {
+	device.Logic(t)
+	device.CheckLeaks(t)
+	device.Require(t)
+	for _, line := range []string{"", "--ud", "--stream", "--stream --bw", "--op atomic", "--bw", "--bw --op write"} {
+		p := embed(t, "--self --json --duration 30ms "+line)
+		r := decode[result](p.exits(exitOK))
+		p.verified(r.Iters)
+		assert.GreaterOrEqual(t, r.Seconds, 0.03, line)
+	}
+	embed(t, "--self --json --duration 1h -n 3").verified(3)
+}
+
+func TestVerbosePrintsTheLog(t *testing.T) {
+	eachManager(t, func(t *testing.T, m cmtest.Manager) {
+		p := embed(t, "--self --json -n 1 -v --cm "+m.Name)
+		p.verified(1)
+		assert.Regexp(t, "level=DEBUG .*device="+device.Require(t).Name, p.stderr.String())
+	})
 }
 
 // The count covers both ends. A wait that sleeps may allocate in the runtime.
 func TestLoopsDoNotAllocate(t *testing.T) {
-	link := rxe.Require(t)
+	device.Logic(t)
+	link := device.Require(t)
 	const iters = 200
 	for _, line := range []string{"", "--ud", "--op write", "--op read --bw", "--bw", "--stream"} {
 		allocations := func(n int) int {
@@ -126,8 +156,7 @@ func TestLoopsDoNotAllocate(t *testing.T) {
 			runtime.ReadMemStats(&after)
 			return int(after.Mallocs - before.Mallocs)
 		}
-		if few, many := allocations(1), allocations(1+iters); many-few >= iters {
-			t.Errorf("%q: %d more iterations took %d more allocations", line, iters, many-few)
-		}
+		few, many := allocations(1), allocations(1+iters)
+		assert.Less(t, many-few, iters, "the allocations of %d more iterations of %q", iters, line)
 	}
 }

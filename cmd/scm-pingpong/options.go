@@ -3,6 +3,7 @@ package main
 import (
 	"errors"
 	"fmt"
+	"log/slog"
 	"net"
 	"strconv"
 	"strings"
@@ -13,30 +14,32 @@ import (
 type options struct {
 	host       string
 	port       int
-	manager    manager
+	manager    string
 	device     string
 	devicePort int
 	gidIndex   *int
 	plan       plan
+	duration   time.Duration
+	logger     *slog.Logger // nil without --verbose
 
-	keep, self, check, json, version, help bool
+	keep, self, check, full, json, verbose, version, help bool
 
 	given map[string]bool // by long name
 }
 
 var defaultPlan = plan{size: 64, iters: 1000, depth: 1, timeout: 10 * time.Second}
 
-// conflicts lists, for a flag, those that make no sense beside it.
+// conflicts lists, for a flag, the flags that cannot be given with it.
 var conflicts = [][]string{
 	{"ud", "stream", "connections", "bw"},
 	{"stream", "connections", "depth"},
-	{"connections", "bw", "iters"},
+	{"connections", "bw", "iters", "duration"},
 	{"keep", "self"},
-	{"check", "keep", "self"},
+	{"check", "keep", "self", "duration"},
 }
 
 func parseArgs(args []string) (*options, error) {
-	o := &options{port: 18515, plan: defaultPlan, given: map[string]bool{}}
+	o := &options{port: 18515, manager: "scm", plan: defaultPlan, given: map[string]bool{}}
 	hosts, err := o.setFlags(args)
 	if err != nil || o.help || o.version {
 		return o, err
@@ -47,6 +50,12 @@ func parseArgs(args []string) (*options, error) {
 				return nil, fmt.Errorf("--%s does not go with --%s", names[0], other)
 			}
 		}
+	}
+	switch {
+	case o.full && !o.check:
+		return nil, errors.New("--full needs --check")
+	case o.duration > 0 && !o.self && len(hosts) == 0:
+		return nil, errors.New("--duration needs a host or --self, since the client ends a run")
 	}
 	if err := o.setHost(hosts); err != nil {
 		return nil, err
@@ -78,7 +87,8 @@ func (o *options) setHost(hosts []string) error {
 			return fmt.Errorf("two ports: --port %d, and %s", flagged, hosts[0])
 		}
 	}
-	switch o.host = host; {
+	o.host = host
+	switch {
 	case host == "":
 		return fmt.Errorf("%q names no host", hosts[0])
 	case o.port == 0:
@@ -90,6 +100,9 @@ func (o *options) setHost(hosts []string) error {
 // completePlan fills in the defaults that depend on other flags.
 func (o *options) completePlan() error {
 	p := &o.plan
+	if o.duration > 0 && !o.given["iters"] {
+		p.iters = maxIters
+	}
 	if p.op == opAtomic {
 		p.size = atomicSize
 	}

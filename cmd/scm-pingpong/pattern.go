@@ -18,8 +18,8 @@ const (
 
 var errCorrupt = errors.New("corrupt payload")
 
-// pattern holds every payload of a run. Each is a window on one table of
-// words, a word further along than the last. So all its words change with each
+// pattern holds every payload of a run. Each is a slice of one table of
+// words, and starts one word after the last. So all its words change with each
 // iteration, and yet nothing is filled while the clock runs.
 type pattern struct {
 	table []byte

@@ -1,18 +1,21 @@
 package main
 
 import (
-	"bytes"
 	"context"
 	"encoding/binary"
 	"errors"
 	"io"
+	"math"
 	"strings"
 	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
 
 	"github.com/purerdma/purerdma/rc"
 	"github.com/purerdma/purerdma/scm"
 	"github.com/purerdma/purerdma/test/fixture/cmtest"
-	"github.com/purerdma/purerdma/test/rxe"
+	"github.com/purerdma/purerdma/test/fixture/device"
 )
 
 // These tests play one end themselves, as another program or a faulty one.
@@ -23,30 +26,30 @@ func dialed(t *testing.T, m cmtest.Manager, line string) (*instance, *cmtest.Hos
 	host := m.NewHost(t)
 	client := embed(t, "--json --cm "+m.Name+" "+host.Address+" "+line)
 	req, err := host.Listener.Next(cmtest.Context(t))
-	cmtest.Check(t, err)
+	require.NoError(t, err)
 	return client, host, req
 }
 
 func accept(t *testing.T, req cmtest.Request, reply []byte) *rc.Endpoint {
 	t.Helper()
 	ep, err := req.Accept(cmtest.Context(t), reply, &rc.Config{MaxMessage: 8 << 10})
-	cmtest.Check(t, err)
+	require.NoError(t, err)
 	t.Cleanup(func() { ep.Close() })
 	return ep
 }
 
-// echo sends count messages back, and spoils the one numbered spoilt.
-func echo(t *testing.T, ep *rc.Endpoint, count, spoilt int) {
+// echo sends count messages back, and corrupts the one numbered corrupt.
+func echo(t *testing.T, ep *rc.Endpoint, count, corrupt int) {
 	t.Helper()
 	ctx, buf := cmtest.Context(t), make([]byte, ep.Info().MaxMessage)
 	for i := range count {
 		n, err := ep.Recv(ctx, buf)
-		cmtest.Check(t, err)
-		if i == spoilt {
+		require.NoError(t, err)
+		if i == corrupt {
 			buf[n-1] ^= 0x10
 		}
-		if err := ep.Send(ctx, buf[:n]); i != spoilt { // the client may hang up first
-			cmtest.Check(t, err)
+		if err := ep.Send(ctx, buf[:n]); i != corrupt { // the client may disconnect first
+			require.NoError(t, err)
 		}
 	}
 }
@@ -64,51 +67,51 @@ func dial(t *testing.T, m cmtest.Manager, server *instance, privateData []byte) 
 
 func (p *instance) fails(messages ...string) {
 	p.t.Helper()
-	if r := decode[result](p.exits(exitFailure, messages...)); r.Verified || r.Error == "" {
-		p.fatalf("the JSON does not tell of the failure")
-	}
+	r := decode[result](p.exits(exitFailure, messages...))
+	assert.False(p.t, r.Verified)
+	assert.NotEmpty(p.t, r.Error)
 }
 
 func TestClientWorksAgainstAPlainEcho(t *testing.T) {
-	cmtest.Each(t, func(t *testing.T, m cmtest.Manager) {
+	eachManager(t, func(t *testing.T, m cmtest.Manager) {
 		client, _, req := dialed(t, m, "-n 5")
 		want := plan{size: 64, iters: 5, depth: 1, timeout: 120e9}.encode()
-		if !bytes.HasPrefix(req.PrivateData(), want) {
-			t.Errorf("the private data is %x, not %x", req.PrivateData(), want)
-		}
+		require.GreaterOrEqual(t, len(req.PrivateData()), len(want))
+		assert.Equal(t, want, req.PrivateData()[:len(want)])
 		echo(t, accept(t, req, req.PrivateData()), 5, -1)
 		client.verified(5)
 	})
 }
 
 func TestForeignClientGetsAPlainEcho(t *testing.T) {
-	cmtest.Each(t, func(t *testing.T, m cmtest.Manager) {
-		rxe.Require(t)
-		server := embed(t, "-p 0 --cm "+m.Name)
+	eachManager(t, func(t *testing.T, m cmtest.Manager) {
+		server := embed(t, serving(t)+"--cm "+m.Name)
 		ep, err := dial(t, m, server, []byte("someone else"))
-		cmtest.Check(t, err)
+		require.NoError(t, err)
 		ctx, buf := cmtest.Context(t), make([]byte, 4096)
 		for _, message := range []string{"hello", "", strings.Repeat("x", 4096)} {
-			cmtest.Check(t, ep.Send(ctx, []byte(message)))
-			if n, err := ep.Recv(ctx, buf); err != nil || string(buf[:n]) != message {
-				t.Fatalf("the echo of %d bytes has %d: %v", len(message), n, err)
-			}
+			require.NoError(t, ep.Send(ctx, []byte(message)))
+			n, err := ep.Recv(ctx, buf)
+			require.NoError(t, err)
+			assert.Equal(t, message, string(buf[:n]))
 		}
 		embed(t, "--json --cm "+m.Name+server.target()).fails("it is busy")
-		cmtest.Check(t, ep.Close())
+		require.NoError(t, ep.Close())
 		server.exits(exitOK, "a plain echo, 3 messages")
 	})
 }
 
 func TestPlainEchoCannotServeOtherModes(t *testing.T) {
-	rxe.CheckLeaks(t)
+	device.Logic(t)
+	device.CheckLeaks(t)
 	client, _, req := dialed(t, cmtest.SCM, "--op read")
 	accept(t, req, nil)
 	client.fails("not scm-pingpong, so it cannot serve RC read")
 }
 
 func TestClientCatchesACorruptEcho(t *testing.T) {
-	rxe.CheckLeaks(t)
+	device.Logic(t)
+	device.CheckLeaks(t)
 	for line, message := range map[string]string{"": "iteration 3: byte 63 ", "-s 8K": "iteration 3: byte 8191 "} {
 		client, _, req := dialed(t, cmtest.SCM, line)
 		echo(t, accept(t, req, nil), 4, 3)
@@ -117,7 +120,8 @@ func TestClientCatchesACorruptEcho(t *testing.T) {
 }
 
 func TestClientCatchesACorruptReadOrAtomic(t *testing.T) {
-	rxe.CheckLeaks(t)
+	device.Logic(t)
+	device.CheckLeaks(t)
 	table := newPattern(64).table
 	table[64+2*wordSize] ^= 1
 	for line, memory := range map[string][]byte{
@@ -125,35 +129,36 @@ func TestClientCatchesACorruptReadOrAtomic(t *testing.T) {
 	} {
 		client, host, req := dialed(t, cmtest.SCM, line)
 		grant, err := rc.Share(host.PD(), memory, rc.RemoteRead|rc.RemoteAtomic)
-		cmtest.Check(t, err)
-		accept(t, req, welcome{memory: grant.Remote()}.encode())
+		require.NoError(t, err)
+		accept(t, req, acceptData{memory: grant.Remote()}.encode())
 		client.fails("corrupt payload in iteration")
-		cmtest.Check(t, grant.Revoke())
+		require.NoError(t, grant.Revoke())
 	}
 }
 
 func TestServerCatchesACorruptSendOrWrite(t *testing.T) {
-	rxe.CheckLeaks(t)
-	rxe.Require(t)
+	device.Logic(t)
+	device.CheckLeaks(t)
+	device.Require(t)
 	for _, line := range []string{"--bw", "--op write", "--bw --op write -n 5000", "--bw --stream -n 5000"} {
 		o, err := parseArgs(strings.Fields(patient + "--self " + line))
-		cmtest.Check(t, err)
+		require.NoError(t, err)
 		if !o.plan.bandwidth {
 			o.plan.iters = 10
 		}
-		c := newClient(o.plan)
+		c := newClient(o)
 		c.pattern.table[64+2*wordSize] ^= 1
 		err = c.runSelf(cmtest.Context(t), o)
-		if fault, _ := errors.AsType[serverFault](err); !strings.Contains(string(fault), "corrupt payload in iteration 3: byte 56 ") {
-			t.Errorf("%s: the client is not told: %v", line, err)
-		}
+		assert.ErrorIs(t, err, errServerFault, line)
+		assert.ErrorContains(t, err, "the server reports: corrupt payload in iteration 3: byte 56 ", line)
 	}
 }
 
-func TestDatagramsThatGoAstray(t *testing.T) {
+func TestLostLateAndCorruptDatagrams(t *testing.T) {
+	device.Logic(t)
 	const iters = 6
 	for name, c := range map[string]struct {
-		replies    [iters][]int // what each datagram is answered with; a negative number is spoilt
+		replies    [iters][]int // what each datagram is answered with; a negative number is corrupted
 		lost, late int
 		failure    string
 	}{
@@ -164,15 +169,15 @@ func TestDatagramsThatGoAstray(t *testing.T) {
 		"all lost":   {failure: "all 6 datagrams were lost"},
 	} {
 		t.Run(name, func(t *testing.T) {
-			rxe.CheckLeaks(t)
+			device.CheckLeaks(t)
 			client, host, req := dialed(t, cmtest.SCM, "--ud -n 6")
 			u, err := host.NewUD(nil)
-			cmtest.Check(t, err)
+			require.NoError(t, err)
 			defer u.Close()
 			ctx, cancel := context.WithCancel(cmtest.Context(t))
 			defer cancel()
 			_, err = req.AcceptUD(ctx, u, nil)
-			cmtest.Check(t, err)
+			require.NoError(t, err)
 			go func() { <-client.ended; cancel() }()
 			var seen [iters][64]byte
 			for i, replies := range c.replies {
@@ -185,62 +190,67 @@ func TestDatagramsThatGoAstray(t *testing.T) {
 					err = errors.Join(err, u.SendTo(ctx, seen[j][:], from))
 				}
 				if ctx.Err() == nil {
-					cmtest.Check(t, err)
+					require.NoError(t, err)
 				}
 			}
 			if c.failure != "" {
 				client.fails(c.failure)
-			} else if r := client.verified(iters); r.Lost != c.lost || r.Late < c.late { // load can make more late
-				client.fatalf("want %d lost and %d late", c.lost, c.late)
+				return
 			}
+			r := client.verified(iters)
+			assert.Equal(t, c.lost, r.Lost)
+			assert.GreaterOrEqual(t, r.Late, c.late, "load can make more replies late")
 		})
 	}
 }
 
-func TestServerRejectsAbsurdChoicesAndWaitsOn(t *testing.T) {
-	rxe.CheckLeaks(t)
-	rxe.Require(t)
-	server := embed(t, "-p 0")
+func TestServerRejectsInvalidPlansAndKeepsListening(t *testing.T) {
+	device.Logic(t)
+	device.CheckLeaks(t)
+	device.Require(t)
+	server := embed(t, serving(t))
 	for reason, spoil := range map[string]func(*plan){
-		"size 2147483648 is out of range": func(p *plan) { p.size = 1 << 31 },
+		"size 2147483648 is out of range": func(p *plan) { p.size = math.MinInt32 /* sent as 1<<31 */ },
 		"differ in transport":             func(p *plan) { p.mode = modeUD },
 		"belongs to no run":               func(p *plan) { p.mode = modeMember },
 	} {
 		p := defaultPlan
 		spoil(&p)
 		_, err := dial(t, cmtest.SCM, server, p.encode())
-		if rejection, ok := errors.AsType[*scm.RejectError](err); !ok || !strings.Contains(string(rejection.PrivateData), reason) {
-			t.Errorf("want a rejection with %q, and got %v", reason, err)
-		}
+		var rejection *scm.RejectError
+		require.ErrorAs(t, err, &rejection)
+		assert.Contains(t, string(rejection.PrivateData), reason)
 	}
 	embed(t, "--json -n 1"+server.target()).verified(1)
 	server.exits(exitOK, "rejected: size")
 }
 
 func TestSilentServerTimesOut(t *testing.T) {
-	rxe.CheckLeaks(t)
+	device.Logic(t)
+	device.CheckLeaks(t)
 	embed(t, "--json --timeout 200ms "+cmtest.SCM.NewHost(t).Address).fails("timed out after 200ms")
 }
 
 func TestSilentClientTimesOut(t *testing.T) {
-	rxe.CheckLeaks(t)
-	rxe.Require(t)
-	server := embed(t, "-p 0 --timeout 100ms")
+	device.Logic(t)
+	device.CheckLeaks(t)
+	device.Require(t)
+	server := embed(t, serving(t)+"--timeout 100ms")
 	ep, err := dial(t, cmtest.SCM, server, defaultPlan.encode())
 	server.exits(exitFailure, "nothing came from the peer for 100ms")
 	if err == nil { // else the server gave up before Dial had returned
 		_, err = ep.Recv(cmtest.Context(t), nil)
 	}
-	if err == nil || err == io.EOF {
-		t.Errorf("the client sees %v, and not a failure", err)
-	}
+	require.Error(t, err)
+	assert.NotEqual(t, io.EOF, err)
 }
 
 func TestServerThatLeavesEarlyIsAFailure(t *testing.T) {
-	rxe.CheckLeaks(t)
+	device.Logic(t)
+	device.CheckLeaks(t)
 	client, _, req := dialed(t, cmtest.SCM, "")
 	ep := accept(t, req, nil)
 	echo(t, ep, 2, -1)
-	cmtest.Check(t, ep.Close())
+	require.NoError(t, ep.Close())
 	client.fails("closed the connection")
 }

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"encoding/binary"
 	"errors"
@@ -30,7 +31,7 @@ type pipeline struct {
 	posted   int
 	reported int // the server has been told of this many writes
 	verified int // by the server
-	note     [maxVerdict]byte
+	buf      [maxStatusSize]byte
 }
 
 // batch is what one doorbell posted.
@@ -41,10 +42,10 @@ type batch struct {
 	postedAt time.Duration
 }
 
-func (c *client) pipeOperations(ctx context.Context) error {
+func (c *client) runPipeline(ctx context.Context) error {
 	// The queue has room for a report to the server beside the operations.
-	cfg := rc.Config{SendDepth: c.plan.depth + 2, MaxMessage: maxVerdict}
-	return c.withEndpoint(ctx, cfg, func(ep *rc.Endpoint, w welcome) (err error) {
+	cfg := rc.Config{SendDepth: c.plan.depth + 2, MaxMessage: maxStatusSize}
+	return c.withEndpoint(ctx, cfg, func(ep *rc.Endpoint, w acceptData) (err error) {
 		p := &pipeline{client: c, ep: ep, memory: w.memory, ring: c.plan.ringSlots()}
 		if c.plan.op == opSend || c.plan.op == opWrite {
 			p.payload, err = c.pattern.payloads(ep)
@@ -52,12 +53,12 @@ func (c *client) pipeOperations(ctx context.Context) error {
 			p.results, err = newSlots(ep.Register, c.plan.depth, c.plan.size)
 		}
 		if err == nil && c.plan.op == opSend {
-			err = c.handshake(ctx, p.awaitVerdict) // which says that its receives are posted
+			err = c.handshake(ctx, p.awaitStatus) // the first status means that the server's receives are posted
 		}
 		if err != nil {
 			return err
 		}
-		return c.measure(ctx, func(ctx context.Context) error { return p.explain(ctx, p.run(ctx)) })
+		return c.measure(ctx, func(ctx context.Context) error { return p.withServerFault(ctx, p.run(ctx)) })
 	})
 }
 
@@ -78,11 +79,11 @@ func (p *pipeline) run(ctx context.Context) error {
 			more = more || len(b.ops) > 0
 		}
 	}
-	return p.conclude(ctx)
+	return p.awaitFinalStatus(ctx)
 }
 
 func (p *pipeline) post(ctx context.Context, b *batch) (err error) {
-	if !p.goesOn(p.posted) || cap(b.ops) == 0 {
+	if !p.shouldRun(p.posted) || cap(b.ops) == 0 {
 		return nil
 	}
 	b.ops, b.first, b.postedAt = b.ops[:min(cap(b.ops), p.plan.iters-p.posted)], p.posted, p.elapsed
@@ -92,11 +93,12 @@ func (p *pipeline) post(ctx context.Context, b *batch) (err error) {
 	p.posted += len(b.ops)
 	writes := p.plan.op == opWrite
 	for writes && p.posted > p.verified+p.ring {
-		if err := p.awaitVerdict(ctx); err != nil {
+		if err := p.awaitStatus(ctx); err != nil {
 			return err
 		}
 	}
-	if b.ticket, err = p.ep.Post(ctx, b.ops...); err == nil && writes && p.posted-p.reported >= p.ring/2 {
+	b.ticket, err = p.ep.Post(ctx, b.ops...)
+	if err == nil && writes && p.posted-p.reported >= p.ring/2 {
 		err = p.report(ctx)
 	}
 	return err
@@ -146,51 +148,49 @@ func (p *pipeline) checkResult(i int) error {
 // only after the writes before it.
 func (p *pipeline) report(ctx context.Context) error {
 	p.reported = p.posted
-	return p.ep.Send(ctx, binary.BigEndian.AppendUint64(p.note[:0], uint64(p.posted)))
+	return p.ep.Send(ctx, binary.BigEndian.AppendUint64(p.buf[:0], uint64(p.posted)))
 }
 
-func (p *pipeline) awaitVerdict(ctx context.Context) error {
-	n, err := p.ep.Recv(ctx, p.note[:])
+func (p *pipeline) awaitStatus(ctx context.Context) error {
+	n, err := p.ep.Recv(ctx, p.buf[:])
 	if err == nil {
-		p.verified, err = parseVerdict(p.note[:n])
+		p.verified, err = parseStatus(p.buf[:n])
 	}
 	return err
 }
 
-// conclude waits until the server has verified all that went to it.
-func (p *pipeline) conclude(ctx context.Context) (err error) {
+// awaitFinalStatus waits until the server has verified all that went to it.
+func (p *pipeline) awaitFinalStatus(ctx context.Context) (err error) {
 	switch p.plan.op {
 	case opSend:
-		if err = p.ep.Send(ctx, nil); err == nil { // no payload is empty, so this marks the end
-			err = p.awaitVerdict(ctx)
+		err = p.ep.Send(ctx, nil) // no payload is empty, so this marks the end
+		if err == nil {
+			err = p.awaitStatus(ctx)
 		}
 	case opWrite:
 		if p.reported < p.posted {
 			err = p.report(ctx)
 		}
 		for err == nil && p.verified < p.posted {
-			err = p.awaitVerdict(ctx)
+			err = p.awaitStatus(ctx)
 		}
 	default:
 		return nil
 	}
-	if err != nil {
-		return err
-	}
-	return checkCount(p.verified, p.posted)
+	return cmp.Or(err, checkCount(p.verified, p.posted))
 }
 
-// explain looks for the verdict that a server leaves when it gives up.
-func (p *pipeline) explain(ctx context.Context, err error) error {
+// withServerFault replaces a disconnect with the fault in the server's last status, if it has one.
+func (p *pipeline) withServerFault(ctx context.Context, err error) error {
 	if !errors.Is(err, rc.ErrPeerClosed) && !errors.Is(err, rc.ErrPeerLost) {
 		return err
 	}
-	for {
-		if last := p.awaitVerdict(ctx); last != nil {
-			if fault, ok := errors.AsType[serverFault](last); ok {
-				return fault
-			}
-			return err
-		}
+	last := p.awaitStatus(ctx)
+	for last == nil {
+		last = p.awaitStatus(ctx)
 	}
+	if errors.Is(last, errServerFault) {
+		return last
+	}
+	return err
 }

@@ -5,6 +5,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"math"
 	"time"
 
 	"github.com/purerdma/purerdma/rc"
@@ -17,8 +18,8 @@ const (
 	modeRC mode = iota
 	modeUD
 	modeStream
-	modeConnections // the connection that leads a --connections run
-	modeMember      // one of those that it counts
+	modeConnections // the control connection of a --connections run
+	modeMember      // a connection that such a run counts
 )
 
 type operation uint8
@@ -32,11 +33,11 @@ const (
 
 var opNames = []string{"send", "write", "read", "atomic"}
 
-// The limits hold for flags and for what a server will agree to.
+// The limits apply to the flags, and to the plans that a server accepts.
 const (
 	maxBytes       = 256 << 20 // in flight at once
 	maxDepth       = 4096
-	maxIters       = 1 << 48
+	maxIters       = min(1<<48, math.MaxInt)
 	maxConnections = 100_000
 	maxTimeout     = 24 * time.Hour
 )
@@ -49,7 +50,7 @@ const (
 	windowBytes = 2 << 20
 )
 
-// plan is the client's choices, which travel in its private data.
+// plan holds the client's choices. It is sent as the request's private data.
 type plan struct {
 	mode      mode
 	op        operation
@@ -60,16 +61,16 @@ type plan struct {
 	depth     int
 	timeout   time.Duration
 	iters     int
-	// A member names its run, as the server's welcome did, and its place in it.
+	// For modeMember: the group from the server's acceptData, and the index in it.
 	group, index uint32
 }
 
 // The two differ, so that a peer that echoes private data is not taken for a
 // server of ours.
 const (
-	planMagic    = "SCPP"
-	welcomeMagic = "SCPW"
-	wireVersion  = 1
+	planMagic   = "SCPP"
+	acceptMagic = "SCPW"
+	wireVersion = 1
 )
 
 // wirePlan is a plan in private data, big-endian. rdma_cm has room for 56 bytes.
@@ -109,6 +110,9 @@ func decodePlan(data []byte) (plan, error) {
 	if w.Version != wireVersion {
 		return plan{}, fmt.Errorf("the client speaks version %d, and the server %d", w.Version, wireVersion)
 	}
+	if w.Iters > maxIters { // before the conversion, which truncates on 32 bits
+		return plan{}, fmt.Errorf("count %d is out of range", w.Iters)
+	}
 	p := plan{
 		mode: w.Mode, op: w.Op, bandwidth: w.Bandwidth, wait: w.Wait, mtu: uverbs.MTU(w.MTU), size: int(w.Size),
 		depth: int(w.Depth), timeout: time.Duration(w.TimeoutMillis) * time.Millisecond, iters: int(w.Iters),
@@ -139,22 +143,15 @@ func (p plan) validate() error {
 		return errors.New("--bw does not go with --ud or --connections")
 	case many && p.size > copyLimit:
 		return fmt.Errorf("--connections takes a size up to %d", copyLimit)
-	case p.size*p.depth > maxBytes:
+	case p.size > maxBytes/p.depth:
 		return fmt.Errorf("size times depth is over %d MiB", maxBytes>>20)
 	}
 	return nil
 }
 
-// isEcho tells that any server that sends messages back will do.
+// isEcho tells whether the plan needs only a server that sends messages back.
 func (p plan) isEcho() bool {
 	return (p.mode == modeRC || p.mode == modeUD) && p.op == opSend && !p.bandwidth
-}
-
-func (p plan) transport() string {
-	if p.mode == modeUD {
-		return "ud"
-	}
-	return "rc"
 }
 
 // String names the work, as in "RC write bandwidth".
@@ -174,19 +171,19 @@ func (p plan) String() string {
 	return name
 }
 
-// welcome is the private data of the server's reply.
-type welcome struct {
+// acceptData is the private data of the server's reply.
+type acceptData struct {
 	group  uint32    // for the members of a --connections run
 	memory rc.Remote // for one-sided operations
 }
 
-func (w welcome) encode() []byte {
-	data, _ := w.memory.AppendBinary(binary.BigEndian.AppendUint32([]byte(welcomeMagic), w.group)) // never fails
+func (w acceptData) encode() []byte {
+	data, _ := w.memory.AppendBinary(binary.BigEndian.AppendUint32([]byte(acceptMagic), w.group)) // never fails
 	return data
 }
 
-func decodeWelcome(data []byte) (w welcome, err error) {
-	data, ours := bytes.CutPrefix(data, []byte(welcomeMagic))
+func decodeAcceptData(data []byte) (w acceptData, err error) {
+	data, ours := bytes.CutPrefix(data, []byte(acceptMagic))
 	if !ours || len(data) < 4+rc.RemoteSize {
 		return w, errForeign
 	}

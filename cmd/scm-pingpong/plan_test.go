@@ -6,10 +6,12 @@ import (
 	"testing"
 	"time"
 
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
 	"github.com/purerdma/purerdma/cma"
 	"github.com/purerdma/purerdma/rc"
 	"github.com/purerdma/purerdma/scm"
-	"github.com/purerdma/purerdma/test/fixture/cmtest"
 	"github.com/purerdma/purerdma/uverbs"
 )
 
@@ -22,56 +24,50 @@ func TestPrivateDataIsFrozen(t *testing.T) {
 			mode: modeMember, wait: uverbs.WaitSleep, size: 1, depth: 100, timeout: time.Second, iters: 9, group: 3, index: 8},
 	} {
 		data := p.encode()
-		if hex.EncodeToString(data) != strings.ReplaceAll(want, " ", "") || len(data) > cma.MaxRequestData {
-			t.Errorf("%+v is sent as %x, not %s", p, data, want)
-		}
-		if got, err := decodePlan(append(data, 0, 0, 0)); err != nil || got != p {
-			t.Errorf("%x with padding gives %+v, %v", data, got, err)
-		}
+		assert.Equal(t, strings.ReplaceAll(want, " ", ""), hex.EncodeToString(data))
+		assert.LessOrEqual(t, len(data), cma.MaxRequestData)
+		got, err := decodePlan(append(data, 0, 0, 0))
+		require.NoError(t, err)
+		assert.Equal(t, p, got)
 	}
-	if got := [...]int{int(modeUD), int(modeStream), int(modeConnections), int(opWrite), int(opAtomic)}; got != [...]int{1, 2, 3, 1, 3} {
-		t.Errorf("the codes have moved: %v", got)
-	}
+	assert.Equal(t, []int{1, 2, 3, 1, 3}, []int{int(modeUD), int(modeStream), int(modeConnections), int(opWrite), int(opAtomic)})
 }
 
-func TestWelcomeIsFrozen(t *testing.T) {
+func TestAcceptDataIsFrozen(t *testing.T) {
 	memory, err := rc.NewRemote(0x1000, 7, 64, rc.RemoteRead)
-	cmtest.Check(t, err)
+	require.NoError(t, err)
 	handle, _ := memory.MarshalBinary()
-	w := welcome{group: 5, memory: memory}
-	if got := string(w.encode()); got != "SCPW\x00\x00\x00\x05"+string(handle) {
-		t.Errorf("the welcome is %x", got)
-	}
-	for _, w := range []welcome{w, {}} {
-		if got, err := decodeWelcome(append(w.encode(), 0)); got != w || err != nil {
-			t.Errorf("%+v comes back as %+v, %v", w, got, err)
-		}
+	w := acceptData{group: 5, memory: memory}
+	assert.Equal(t, "SCPW\x00\x00\x00\x05"+string(handle), string(w.encode()))
+	for _, w := range []acceptData{w, {}} {
+		got, err := decodeAcceptData(append(w.encode(), 0))
+		require.NoError(t, err)
+		assert.Equal(t, w, got)
 	}
 }
 
 func TestOtherPrivateDataIsForeign(t *testing.T) {
-	for _, data := range [][]byte{nil, []byte("hello"), make([]byte, 56), []byte(planMagic), []byte(welcomeMagic)} {
-		_, planErr := decodePlan(data)
-		if _, welcomeErr := decodeWelcome(data); planErr != errForeign || welcomeErr != errForeign {
-			t.Errorf("%q gives %v and %v", data, planErr, welcomeErr)
-		}
+	for _, data := range [][]byte{nil, []byte("hello"), make([]byte, 56), []byte(planMagic), []byte(acceptMagic)} {
+		_, err := decodePlan(data)
+		assert.Equal(t, errForeign, err, "%q", data)
+		_, err = decodeAcceptData(data)
+		assert.Equal(t, errForeign, err, "%q", data)
 	}
-	if _, err := decodeWelcome(defaultPlan.encode()); err != errForeign {
-		t.Errorf("an echo of the plan gives %v", err)
-	}
+	_, err := decodeAcceptData(defaultPlan.encode())
+	assert.Equal(t, errForeign, err, "an echo of the plan")
 }
 
-func TestAbsurdPlansAreRefused(t *testing.T) {
+func TestInvalidPlansAreRefused(t *testing.T) {
 	for i, spoil := range []func(*plan){
 		func(p *plan) { p.mode = 5 },
 		func(p *plan) { p.op = 4 },
 		func(p *plan) { p.wait = uverbs.WaitSolicited },
 		func(p *plan) { p.mtu = 1500 },
 		func(p *plan) { p.size = 0 },
-		func(p *plan) { p.size = 1<<32 - 1 },
+		func(p *plan) { p.size = -1 /* sent as 1<<32 - 1 */ },
 		func(p *plan) { p.op = opAtomic },
 		func(p *plan) { p.depth = 0 },
-		func(p *plan) { p.depth = 1<<32 - 1 },
+		func(p *plan) { p.depth = -1 },
 		func(p *plan) { p.size, p.depth = maxBytes, 2 },
 		func(p *plan) { p.iters = 0 },
 		func(p *plan) { p.iters = -1 },
@@ -83,13 +79,17 @@ func TestAbsurdPlansAreRefused(t *testing.T) {
 	} {
 		p := defaultPlan
 		spoil(&p)
-		if _, err := decodePlan(p.encode()); err == nil || err == errForeign || len(err.Error()) > scm.MaxPrivateData {
-			t.Errorf("plan %d, %+v, gives %v", i, p, err)
-		}
+		_, err := decodePlan(p.encode())
+		require.Error(t, err, "plan %d", i)
+		assert.NotEqual(t, errForeign, err, "plan %d", i)
+		assert.LessOrEqual(t, len(err.Error()), scm.MaxPrivateData, "plan %d", i)
 	}
 	future := defaultPlan.encode()
 	future[len(planMagic)]++
-	if _, err := decodePlan(future); err == nil || !strings.Contains(err.Error(), "version 2") {
-		t.Errorf("a later version gives %v", err)
-	}
+	_, err := decodePlan(future)
+	assert.ErrorContains(t, err, "version 2")
+}
+
+func TestPeerTextIsEscaped(t *testing.T) {
+	assert.Equal(t, `busy\x1b[2J\n\u202e\xff`, printable([]byte("busy\x1b[2J\n\u202e\xff\x00\x00")))
 }

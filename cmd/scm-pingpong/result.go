@@ -73,9 +73,11 @@ func (e endInfo) String() string {
 	return text
 }
 
-func (p plan) describe(m manager, iters int, err error) work {
-	w := work{Transport: p.transport(), Op: opNames[p.op], Mode: "latency", CM: managerNames[m], Size: p.size, Iters: iters}
+func (p plan) describe(manager string, iters int, err error) work {
+	w := work{Transport: "rc", Op: opNames[p.op], Mode: "latency", CM: manager, Size: p.size, Iters: iters, Error: errorText(err)}
 	switch {
+	case p.mode == modeUD:
+		w.Transport = "ud"
 	case p.mode == modeConnections:
 		w.Mode = "connections"
 	case p.bandwidth:
@@ -84,20 +86,24 @@ func (p plan) describe(m manager, iters int, err error) work {
 	if p.mode == modeStream {
 		w.Mode = "stream-" + w.Mode
 	}
-	if err != nil {
-		w.Error = err.Error()
-	}
 	return w
+}
+
+func errorText(err error) string {
+	if err == nil {
+		return ""
+	}
+	return err.Error()
 }
 
 func (s *session) result(err error) served {
 	return served{s.plan.describe(s.options.manager, int(s.done.Load()), err), s.request.RemoteAddr().String()}
 }
 
-func (c *client) result(m manager, err error) result {
+func (c *client) result(manager string, err error) result {
 	done := int(c.done.Load())
 	r := result{
-		work: c.plan.describe(m, done+c.lost, err), Depth: c.plan.depth, Wait: waitNames[c.plan.wait],
+		work: c.plan.describe(manager, done+c.lost, err), Depth: c.plan.depth, Wait: waitNames[c.plan.wait],
 		Verified: err == nil, Interrupted: c.stopping.Load(), Lost: c.lost, Late: c.late,
 		Seconds: c.elapsed.Seconds(), RTT: c.rtt.summary(), Local: c.local, Remote: c.remote,
 	}

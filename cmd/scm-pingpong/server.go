@@ -16,16 +16,15 @@ type server struct {
 	options *options
 	adapter *adapter
 	log     *log.Logger
-	// ended hears of each session, and may be called concurrently.
-	ended func(s *session, err error)
+	stdout  io.Writer // written under mu
 
 	mu        sync.Mutex
 	groups    map[uint32]*group
 	lastGroup uint32
 }
 
-func newServer(o *options, a *adapter, messages io.Writer) *server {
-	return &server{options: o, adapter: a, log: log.New(messages, "", 0), ended: func(*session, error) {}, groups: map[uint32]*group{}}
+func newServer(o *options, a *adapter, stdout, stderr io.Writer) *server {
+	return &server{options: o, adapter: a, log: log.New(stderr, "", 0), stdout: stdout, groups: map[uint32]*group{}}
 }
 
 func runServer(ctx context.Context, o *options, stdout, stderr io.Writer) (err error) {
@@ -42,23 +41,8 @@ func runServer(ctx context.Context, o *options, stdout, stderr io.Writer) (err e
 	if err != nil {
 		return err
 	}
-	s := newServer(o, a, stderr)
-	var printing sync.Mutex
-	s.ended = func(served *session, err error) {
-		if err == nil {
-			s.log.Printf("%v: served %v", served.request.RemoteAddr(), served)
-		} else if o.keep {
-			s.log.Print(err)
-		}
-		if o.json {
-			printing.Lock()
-			defer printing.Unlock()
-			if err := writeJSON(stdout, served.result(err)); err != nil {
-				s.log.Print(err)
-			}
-		}
-	}
-	s.log.Printf("listening on %v (%s; %s port %d, GID %v)", l.addr, managerNames[o.manager], a.Device().Name(), a.Port(), source.GID)
+	s := newServer(o, a, stdout, stderr)
+	s.log.Printf("listening on %v (%s; %s port %d, GID %v)", l.addr, o.manager, a.Device().Name(), a.Port(), source.GID)
 	return s.serve(ctx, l)
 }
 
@@ -83,41 +67,50 @@ func (s *server) serve(interrupt context.Context, l *listener) (err error) {
 		session, err := s.newSession(req)
 		switch {
 		case err != nil:
-			s.turnAway(req, err)
+			s.rejectAndLog(req, err)
 		case session.plan.mode == modeMember:
 			wg.Go(func() { s.join(req, session.plan) })
 		case s.options.keep:
-			wg.Go(func() { _ = s.attend(ctx, session) })
+			wg.Go(func() { _ = s.runSession(ctx, session) })
 		case busy:
-			s.turnAway(req, errors.New("it is busy, and was started without --keep"))
+			s.rejectAndLog(req, errors.New("it is busy, and was started without --keep"))
 		default:
 			busy = true
 			wg.Go(func() {
-				outcome = s.attend(ctx, session)
+				outcome = s.runSession(ctx, session)
 				cancel()
 			})
 		}
 	}
 }
 
-func (s *server) attend(ctx context.Context, session *session) error {
+func (s *server) runSession(ctx context.Context, session *session) error {
 	err := session.run(ctx)
 	if ctx.Err() != nil && !errors.Is(err, errCorrupt) {
 		err = nil // an interrupt is no failure
 	}
-	if err != nil {
+	if err == nil {
+		s.log.Printf("%v: served %v", session.request.RemoteAddr(), session)
+	} else {
 		err = fmt.Errorf("%v: %w", session.request.RemoteAddr(), err)
 	}
-	s.ended(session, err)
+	if s.options.json {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		err = errors.Join(err, writeJSON(s.stdout, session.result(err)))
+	}
+	if err != nil && s.options.keep {
+		s.log.Print(err)
+	}
 	return err
 }
 
-func (s *server) turnAway(req request, reason error) {
+func (s *server) rejectAndLog(req request, reason error) {
 	s.log.Printf("%v: rejected: %v", req.RemoteAddr(), reason)
 	reject(req, reason.Error())
 }
 
-// reject gives as much of the reason as either manager carries.
+// reject gives as much of the reason as every manager can send.
 func reject(req request, reason string) {
 	_ = req.Reject([]byte(reason[:min(len(reason), scm.MaxPrivateData)])) // fails only if the client has left
 }

@@ -9,7 +9,7 @@ import (
 	"github.com/purerdma/purerdma/rc"
 )
 
-// session is the server's dealings with one client.
+// session is the server's state for one client.
 type session struct {
 	*server
 	request request
@@ -18,8 +18,8 @@ type session struct {
 	done    atomic.Int64
 }
 
-// newSession reads the client's plan. The server's own flags, where it was
-// given any, have the last word on how it waits and on its MTU.
+// newSession reads the client's plan. The server's --wait and --timeout replace
+// the client's, and its --mtu is an upper limit.
 func (s *server) newSession(req request) (*session, error) {
 	own, given := s.options.plan, s.options.given
 	p, err := decodePlan(req.PrivateData())
@@ -52,15 +52,15 @@ func (s *session) run(ctx context.Context) error {
 	case s.plan.mode == modeUD:
 		return s.echoDatagrams(ctx)
 	case s.foreign:
-		return s.echoPlainly(ctx)
+		return s.echoForeign(ctx)
 	case s.plan.mode == modeStream:
 		return s.serveStream(ctx)
 	case s.plan.mode == modeConnections:
-		return s.leadGroup(ctx)
+		return s.serveGroup(ctx)
 	case s.plan.op != opSend:
-		return s.lendMemory(ctx)
+		return s.shareMemory(ctx)
 	case s.plan.bandwidth:
-		return s.sinkMessages(ctx)
+		return s.verifySends(ctx)
 	}
 	return s.echoMessages(ctx)
 }
@@ -77,8 +77,8 @@ func (s *session) String() string {
 }
 
 // withEndpoint accepts, calls use, and closes the endpoint.
-func (s *session) withEndpoint(ctx context.Context, cfg rc.Config, w welcome, use func(*rc.Endpoint) error) error {
-	ep, err := s.request.Accept(ctx, w.encode(), s.plan.tune(cfg))
+func (s *session) withEndpoint(ctx context.Context, cfg rc.Config, w acceptData, use func(*rc.Endpoint) error) error {
+	ep, err := s.request.Accept(ctx, w.encode(), s.plan.endpointConfig(cfg))
 	if err != nil {
 		return err
 	}
@@ -86,7 +86,7 @@ func (s *session) withEndpoint(ctx context.Context, cfg rc.Config, w welcome, us
 }
 
 func (s *session) watch(ctx context.Context, work func(context.Context) error) error {
-	return watched(ctx, s.plan.timeout, &s.done, work)
+	return withStallTimeout(ctx, s.plan.timeout, &s.done, work)
 }
 
 // register pins memory before the request is answered, so that a failure can

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"io"
@@ -14,8 +15,8 @@ func (p plan) prepareStream(a *adapter) (*rc.Prepared, error) {
 	return rc.PrepareStream(a.PD(), a.Port(), &rc.StreamConfig{MTU: p.mtu, Wait: p.wait})
 }
 
-// within makes the calls of work on conn end with ctx.
-func within(ctx context.Context, conn *rc.Conn, work func() error) error {
+// withContext makes the calls of work on conn end with ctx.
+func withContext(ctx context.Context, conn *rc.Conn, work func() error) error {
 	defer context.AfterFunc(ctx, func() { _ = conn.SetDeadline(time.Unix(1, 0)) })()
 	err := work()
 	if errors.Is(err, os.ErrDeadlineExceeded) && ctx.Err() != nil {
@@ -36,7 +37,7 @@ func (c *client) useStream(ctx context.Context) error {
 		if err != nil {
 			return err
 		}
-		if _, err := c.greet(ep); err != nil {
+		if _, err := c.readAcceptData(ep); err != nil {
 			return closeAfter(ep, err)
 		}
 		conn, err = rc.StreamClient(ctx, ep)
@@ -47,56 +48,43 @@ func (c *client) useStream(ctx context.Context) error {
 	defer conn.Close()
 	loop := c.pingStream
 	if c.plan.bandwidth {
-		loop = c.floodStream
+		loop = c.writeStream
 	}
 	return c.measure(ctx, func(ctx context.Context) error {
-		return within(ctx, conn, func() error { return loop(conn) })
+		return withContext(ctx, conn, func() error { return loop(ctx, conn) })
 	})
 }
 
-func (c *client) pingStream(conn *rc.Conn) error {
+func (c *client) pingStream(ctx context.Context, conn *rc.Conn) error {
 	reply := make([]byte, c.plan.size)
-	for i := 0; c.goesOn(i); i++ {
+	return c.repeat(ctx, func(_ context.Context, i int) error {
 		if _, err := conn.Write(c.pattern.at(i)); err != nil {
 			return err
 		}
 		if _, err := io.ReadFull(conn, reply); err != nil {
 			return err
 		}
-		if err := c.pattern.check(i, reply); err != nil {
-			return err
-		}
-		c.lap()
-	}
-	return nil
+		return c.pattern.check(i, reply)
+	})
 }
 
-// floodStream stops the clock at the verdict, since a write returns before its
+// writeStream stops the clock at the server's status, since a write returns before its
 // bytes have arrived.
-func (c *client) floodStream(conn *rc.Conn) (err error) {
-	sent := 0
-	for ; err == nil && c.goesOn(sent); sent++ {
-		if _, err = conn.Write(c.pattern.at(sent)); err == nil {
-			c.lap()
-		}
-	}
+func (c *client) writeStream(ctx context.Context, conn *rc.Conn) error {
+	err := c.repeat(ctx, func(_ context.Context, i int) error {
+		_, err := conn.Write(c.pattern.at(i))
+		return err
+	})
 	if err == nil {
 		err = conn.CloseWrite()
 	}
-	verdict, readErr := io.ReadAll(io.LimitReader(conn, maxVerdict))
-	c.skip()
-	good, fault := parseVerdict(verdict)
-	switch {
-	case len(verdict) > countSize:
-		return fault
-	case err != nil:
-		return err
-	case readErr != nil:
-		return readErr
-	case fault != nil:
+	status, readErr := io.ReadAll(io.LimitReader(conn, maxStatusSize))
+	c.readClock()
+	good, fault := parseStatus(status)
+	if len(status) > countSize { // the server's fault explains the other errors
 		return fault
 	}
-	return checkCount(good, sent)
+	return cmp.Or(err, readErr, fault, checkCount(good, int(c.done.Load())))
 }
 
 func (s *session) serveStream(ctx context.Context) error {
@@ -104,7 +92,7 @@ func (s *session) serveStream(ctx context.Context) error {
 	if err != nil {
 		return s.refuse("it cannot make a stream", err)
 	}
-	ep, err := s.request.AcceptPrepared(ctx, prepared, welcome{}.encode())
+	ep, err := s.request.AcceptPrepared(ctx, prepared, acceptData{}.encode())
 	if err != nil {
 		return err
 	}
@@ -115,10 +103,10 @@ func (s *session) serveStream(ctx context.Context) error {
 	defer conn.Close()
 	loop := s.echoStream
 	if s.plan.bandwidth {
-		loop = s.sinkStream
+		loop = s.verifyStream
 	}
 	return s.watch(ctx, func(ctx context.Context) error {
-		return within(ctx, conn, func() error { return loop(conn, make([]byte, s.plan.size)) })
+		return withContext(ctx, conn, func() error { return loop(conn, make([]byte, s.plan.size)) })
 	})
 }
 
@@ -136,7 +124,7 @@ func (s *session) echoStream(conn *rc.Conn, buf []byte) error {
 	}
 }
 
-func (s *session) sinkStream(conn *rc.Conn, buf []byte) error {
+func (s *session) verifyStream(conn *rc.Conn, buf []byte) error {
 	expected := newPattern(len(buf))
 	for good := 0; ; good++ {
 		s.done.Store(int64(good))
@@ -146,10 +134,8 @@ func (s *session) sinkStream(conn *rc.Conn, buf []byte) error {
 		}
 		if err != nil {
 			fault := unlessClosed(err)
-			if _, err := conn.Write(appendVerdict(nil, good, fault)); fault == nil {
-				return err
-			}
-			return fault
+			_, err := conn.Write(appendStatus(nil, good, fault))
+			return cmp.Or(fault, err)
 		}
 	}
 }

@@ -9,30 +9,30 @@ import (
 	"github.com/purerdma/purerdma/uverbs"
 )
 
-// sinkMessages verifies a flood of sends.
-func (s *session) sinkMessages(ctx context.Context) error {
+// verifySends verifies the sends of a --bw run, and echoes none.
+func (s *session) verifySends(ctx context.Context) error {
 	ring, err := newSlots(s.register, s.plan.ringSlots(), s.plan.size)
 	if err != nil {
 		return err
 	}
 	defer ring.region.Close()
 	expected := newPattern(s.plan.size)
-	cfg := rc.Config{UserReceives: true, RecvDepth: len(ring.buffers), MaxMessage: maxVerdict}
-	return s.withEndpoint(ctx, cfg, welcome{}, func(ep *rc.Endpoint) error {
+	cfg := rc.Config{UserReceives: true, RecvDepth: len(ring.buffers), MaxMessage: maxStatusSize}
+	return s.withEndpoint(ctx, cfg, acceptData{}, func(ep *rc.Endpoint) error {
 		if err := ring.postAll(ep); err != nil {
 			return err
 		}
 		return s.watch(ctx, func(ctx context.Context) error {
-			err := sendVerdict(ctx, ep, 0, nil)
+			err := sendStatus(ctx, ep, 0, nil)
 			for i := 0; err == nil; {
 				buf, m, recvErr := ep.NextRecv(ctx)
 				if recvErr != nil {
 					return unlessClosed(recvErr)
 				}
 				if m.Len == 0 {
-					err = sendVerdict(ctx, ep, i, nil)
+					err = sendStatus(ctx, ep, i, nil)
 				} else if fault := expected.check(i, buf.Bytes()[:m.Len]); fault != nil {
-					return sendVerdict(ctx, ep, i, fault)
+					return sendStatus(ctx, ep, i, fault)
 				} else {
 					i++
 					s.done.Store(int64(i))
@@ -44,10 +44,10 @@ func (s *session) sinkMessages(ctx context.Context) error {
 	})
 }
 
-// sendVerdict returns the fault, if there is one, once the client has it.
-func sendVerdict(ctx context.Context, ep *rc.Endpoint, good int, fault error) error {
-	var note [maxVerdict]byte
-	err := ep.Send(ctx, appendVerdict(note[:0], good, fault))
+// sendStatus returns the fault, if there is one, once the client has it.
+func sendStatus(ctx context.Context, ep *rc.Endpoint, good int, fault error) error {
+	var buf [maxStatusSize]byte
+	err := ep.Send(ctx, appendStatus(buf[:0], good, fault))
 	if fault != nil {
 		_ = ep.Flush(ctx)
 		return fault
@@ -55,9 +55,9 @@ func sendVerdict(ctx context.Context, ep *rc.Endpoint, good int, fault error) er
 	return err
 }
 
-// lendMemory serves one-sided operations. It cannot see their progress, so it
+// shareMemory serves one-sided operations. It cannot see their progress, so it
 // has no timeout, and it sleeps rather than take a CPU from the device.
-func (s *session) lendMemory(ctx context.Context) error {
+func (s *session) shareMemory(ctx context.Context) error {
 	var memory []byte
 	var access rc.Access
 	switch s.plan.op {
@@ -74,7 +74,7 @@ func (s *session) lendMemory(ctx context.Context) error {
 	}
 	defer func() { _ = grant.Revoke() }()
 	s.plan.wait = uverbs.WaitSleep
-	return s.withEndpoint(ctx, rc.Config{MaxMessage: maxVerdict}, welcome{memory: grant.Remote()}, func(ep *rc.Endpoint) error {
+	return s.withEndpoint(ctx, rc.Config{MaxMessage: maxStatusSize}, acceptData{memory: grant.Remote()}, func(ep *rc.Endpoint) error {
 		if s.plan.op == opWrite {
 			return s.verifyWrites(ctx, ep, memory)
 		}
@@ -83,7 +83,7 @@ func (s *session) lendMemory(ctx context.Context) error {
 }
 
 // verifyWrites answers each of the client's reports. The client writes to a slot
-// again only after the verdict on it.
+// again only after the status on it.
 func (s *session) verifyWrites(ctx context.Context, ep *rc.Endpoint, ring []byte) error {
 	size, count := s.plan.size, s.plan.ringSlots()
 	expected := newPattern(size)
@@ -95,15 +95,15 @@ func (s *session) verifyWrites(ctx context.Context, ep *rc.Endpoint, ring []byte
 		}
 		written := int(binary.BigEndian.Uint64(report[:]))
 		if n != countSize || written < good || written > good+count {
-			return sendVerdict(ctx, ep, good, fmt.Errorf("a report of %d writes after %d, with room for %d", written, good, count))
+			return sendStatus(ctx, ep, good, fmt.Errorf("a report of %d writes after %d, with room for %d", written, good, count))
 		}
 		for ; good < written; good++ {
 			if fault := expected.check(good, ring[good%count*size:][:size]); fault != nil {
-				return sendVerdict(ctx, ep, good, fault)
+				return sendStatus(ctx, ep, good, fault)
 			}
 		}
 		s.done.Store(int64(good))
-		if err := sendVerdict(ctx, ep, good, nil); err != nil {
+		if err := sendStatus(ctx, ep, good, nil); err != nil {
 			return err
 		}
 	}
