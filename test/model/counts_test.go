@@ -86,10 +86,10 @@ func TestIdleDeviceSleeps(t *testing.T) {
 	n, _ := wakings()
 	assert.LessOrEqual(t, n, uint64(1), "without a queue, it wakes only at its start")
 
-	// Its sleep grows from 20 µs to 20 ms in about 130 steps.
+	// Its sleep grows from 20 µs to 100 ms in about 160 steps.
 	startHolder(t).awaitOutput("connected")
 	n, took := wakings()
-	assert.LessOrEqual(t, n, uint64(150+took/(20*time.Millisecond)))
+	assert.LessOrEqual(t, n, uint64(180+took/(100*time.Millisecond)))
 }
 
 func TestBadRequestsNameTheirFault(t *testing.T) {

@@ -21,6 +21,10 @@ const (
 	firmwareText     = "16.35.0000"
 )
 
+// guidBatches differ in their first bit, so that an empty GID slot has a longer
+// prefix in common with the first device's GID than the second device's GID has.
+var guidBatches = [2]uint64{0x02c5000300000000, 0x82c5000300000000}
+
 type deviceState int
 
 const (
@@ -50,7 +54,7 @@ type device struct {
 func newDevice(m *model, index int, layer LinkLayer) (*device, error) {
 	d := &device{
 		m: m, index: index, layer: layer, name: fmt.Sprintf("mlx5_%d", index), node: fmt.Sprintf("%s/uverbs%d", nodeDir, index),
-		guid: 0x02c5000300000000 | uint64(index+1)<<8,
+		guid: guidBatches[index%2] | uint64(index+1)<<8,
 		qps:  map[uint32]*qp{}, cqs: map[uint32]*cq{}, keys: map[uint32]*mkey{}, groups: map[gid][]*qp{},
 		lastQPN: 0x100 + uint32(index)<<12, lastCQN: firstCQN, lastSRQN: 0x800, lastKey: 0x1000, lastPDN: 0x10, lastUAR: 0x40,
 	}

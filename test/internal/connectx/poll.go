@@ -15,7 +15,7 @@ import (
 // queue can be rung.
 const (
 	shortestSleep = 20 * time.Microsecond
-	longestSleep  = 20 * time.Millisecond
+	longestSleep  = 100 * time.Millisecond
 	sleepFraction = 16
 )
 
