@@ -14,8 +14,11 @@ import (
 	"testing"
 	"time"
 
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
 	"github.com/purerdma/purerdma/test/fixture/cmtest"
-	"github.com/purerdma/purerdma/test/rxe"
+	"github.com/purerdma/purerdma/test/fixture/device"
 )
 
 // programs has the path of each example.
@@ -25,11 +28,11 @@ func TestMain(m *testing.M) {
 	for _, name := range []string{"blobstore", "heartbeat", "hello", "httpservice"} {
 		programs[name] = cmtest.BuildProgram("examples/" + name)
 	}
-	rxe.Main(m)
+	device.Main(m)
 }
 
 func command(t *testing.T, program string, args ...string) *exec.Cmd {
-	args = append([]string{"-d", rxe.Require(t).Name}, args...)
+	args = append([]string{"-d", device.Require(t).Name}, args...)
 	return exec.CommandContext(cmtest.Context(t), programs[program], args...)
 }
 
@@ -45,8 +48,8 @@ func startServer(t *testing.T, program string, args ...string) *server {
 	s := &server{cmd: command(t, program, args...)}
 	s.cmd.Stderr = &s.stderr
 	stdout, err := s.cmd.StdoutPipe()
-	cmtest.Check(t, err)
-	cmtest.Check(t, s.cmd.Start())
+	require.NoError(t, err)
+	require.NoError(t, s.cmd.Start())
 	t.Cleanup(func() { _ = s.cmd.Wait() }) // its context has killed it by then
 	s.lines = bufio.NewScanner(stdout)
 	s.address = strings.TrimPrefix(s.line(t), "listening on ")
@@ -72,40 +75,41 @@ func (s *server) await(t *testing.T, lines ...string) {
 
 func (s *server) interrupt(t *testing.T) {
 	t.Helper()
-	cmtest.Check(t, s.cmd.Process.Signal(os.Interrupt))
-	if err := s.cmd.Wait(); err != nil || s.stderr.Len() > 0 {
-		t.Errorf("%v: %v: %s", s.cmd, err, &s.stderr)
-	}
+	require.NoError(t, s.cmd.Process.Signal(os.Interrupt))
+	assert.NoError(t, s.cmd.Wait(), s.cmd)
+	assert.Empty(t, s.stderr.String(), s.cmd)
 }
 
 func wantOutput(t *testing.T, cmd *exec.Cmd, want []byte) {
 	t.Helper()
-	if got, err := cmd.CombinedOutput(); err != nil || !bytes.Equal(got, want) {
-		t.Errorf("%v: %v, and %d bytes: %.200q; want %d bytes: %.40q", cmd, err, len(got), got, len(want), want)
-	}
+	got, err := cmd.CombinedOutput()
+	assert.NoError(t, err)
+	assert.True(t, bytes.Equal(got, want), "%v: %v, and %d bytes: %.200q; want %d bytes: %.40q", cmd, err, len(got), got, len(want), want)
 }
 
 func wantFailure(t *testing.T, cmd *exec.Cmd, message string) {
 	t.Helper()
-	if got, _ := cmd.CombinedOutput(); cmd.ProcessState.ExitCode() != 1 || !bytes.Contains(got, []byte(message)) {
-		t.Errorf("%v: %v: %q; want status 1 and %q", cmd, cmd.ProcessState, got, message)
-	}
+	got, _ := cmd.CombinedOutput()
+	assert.Equal(t, 1, cmd.ProcessState.ExitCode())
+	assert.Contains(t, string(got), message, cmd)
 }
 
 func TestHTTPService(t *testing.T) {
-	s := startServer(t, "httpservice", "serve", cmtest.AnyPort(rxe.Require(t).Addr))
+	device.Logic(t)
+	s := startServer(t, "httpservice", "serve", cmtest.AnyPort(device.Require(t).Addr))
 	wantOutput(t, command(t, "httpservice", "get", "http://"+s.address+"/hello/world"), []byte("Hello, world, over RDMA.\n"))
 	wantFailure(t, command(t, "httpservice", "get", "http://"+s.address+"/missing"), "404")
 	s.interrupt(t)
 }
 
 func TestBlobStore(t *testing.T) {
+	device.Logic(t)
 	dir, large := t.TempDir(), make([]byte, 2<<20+12345)
 	_, _ = rand.NewChaCha8([32]byte{}).Read(large)
-	args := []string{"serve", cmtest.AnyPort(rxe.Require(t).Addr)}
+	args := []string{"serve", cmtest.AnyPort(device.Require(t).Addr)}
 	for name, blob := range map[string][]byte{"large": large, "small": []byte("x"), "empty": nil} {
 		args = append(args, filepath.Join(dir, name))
-		cmtest.Check(t, os.WriteFile(filepath.Join(dir, name), blob, 0o600))
+		require.NoError(t, os.WriteFile(filepath.Join(dir, name), blob, 0o600))
 	}
 	s := startServer(t, "blobstore", args...)
 	wantOutput(t, command(t, "blobstore", "get", s.address, "large", "empty", "small"), append(large, 'x'))
@@ -115,7 +119,7 @@ func TestBlobStore(t *testing.T) {
 
 // join starts a peer that dials all the others.
 func join(t *testing.T, others []*server, silence time.Duration) *server {
-	args := []string{"-every", "100ms", "-silence", silence.String(), fmt.Sprint(len(others)), cmtest.AnyPort(rxe.Require(t).Addr)}
+	args := []string{"-every", "100ms", "-silence", silence.String(), fmt.Sprint(len(others)), cmtest.AnyPort(device.Require(t).Addr)}
 	for _, other := range others {
 		args = append(args, other.address)
 	}
@@ -123,6 +127,7 @@ func join(t *testing.T, others []*server, silence time.Duration) *server {
 }
 
 func TestHeartbeat(t *testing.T) {
+	device.Logic(t)
 	// Only the first is impatient. The others keep sending to it, so it hears
 	// them again even if a slow machine has made it give them up.
 	group := []*server{join(t, nil, 500*time.Millisecond)}
@@ -135,7 +140,7 @@ func TestHeartbeat(t *testing.T) {
 		}
 		group = append(group, newcomer)
 	}
-	cmtest.Check(t, group[3].cmd.Process.Kill())
+	require.NoError(t, group[3].cmd.Process.Kill())
 	group[0].await(t, "down 3")
 	for _, s := range group[:3] {
 		s.interrupt(t)

@@ -6,27 +6,30 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
 	"github.com/purerdma/purerdma/test/fixture/cmtest"
-	"github.com/purerdma/purerdma/test/rxe"
+	"github.com/purerdma/purerdma/test/fixture/device"
 )
 
 func TestTheREADMEShowsTheProgramThatIsRun(t *testing.T) {
+	device.Pure(t)
 	readme, err := os.ReadFile("../README.md")
-	cmtest.Check(t, err)
+	require.NoError(t, err)
 	program, err := os.ReadFile("hello/main.go")
-	cmtest.Check(t, err)
+	require.NoError(t, err)
 	_, block, found := strings.Cut(string(readme), "```go\n")
 	block, _, _ = strings.Cut(block, "```")
-	if !found || !strings.Contains(block, "func main") || !strings.Contains(string(program), block) {
-		t.Errorf("the README's program is not part of hello/main.go:\n%s", block)
-	}
+	assert.True(t, found, "the README's program is not part of hello/main.go:\n%s", block)
+	assert.Contains(t, block, "func main")
+	assert.Contains(t, string(program), block)
 }
 
 func TestHello(t *testing.T) {
-	rxe.CheckLeaks(t)
-	rxe.RequireGuest(t) // it opens the only device, and a fixed port
+	device.CheckLeaks(t)
+	device.RequireIsolated(t) // it opens the only device, and a fixed port
 	out, err := exec.CommandContext(cmtest.Context(t), programs["hello"]).CombinedOutput()
-	if string(out) != "hello over RDMA\n" || err != nil {
-		t.Errorf("it printed %q, and ended with %v", out, err)
-	}
+	assert.Equal(t, "hello over RDMA\n", string(out))
+	assert.NoError(t, err)
 }

@@ -2,34 +2,43 @@ package main
 
 import (
 	"errors"
+	"flag"
 	"os/exec"
-	"slices"
 	"strings"
 	"testing"
 	"time"
 
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
 	"github.com/purerdma/purerdma/test/fixture/cmtest"
+	"github.com/purerdma/purerdma/test/fixture/device"
 	"github.com/purerdma/purerdma/test/rxe"
 )
 
 var benchProgram, pingpongProgram string
 
 func TestMain(m *testing.M) {
+	flag.Parse()
+	if !device.Full() {
+		m.Run()
+		return
+	}
 	benchProgram, pingpongProgram = cmtest.BuildProgram("test/bench"), cmtest.BuildProgram("cmd/scm-pingpong")
 	rxe.Main(m)
 }
 
 func TestEveryRowRuns(t *testing.T) {
+	device.OnlyFull(t, "it runs every benchmark")
 	rxe.RequireGuest(t)
 	var progress strings.Builder
 	cmd := exec.CommandContext(t.Context(), benchProgram, "-program", pingpongProgram, "-tiny", "-rounds", "1", "-timeout", "2m")
 	cmd.Stderr = &progress
 	table, err := cmd.Output()
 	t.Logf("%s%s", &progress, table)
-	cmtest.Check(t, err)
-	if got, want := strings.Count(string(table), " | 1 |\n"), len(allRows(tinyScale)); got != want {
-		t.Errorf("%d rows have a figure, of %d", got, want)
-	}
+	require.NoError(t, err)
+	got, want := strings.Count(string(table), " | 1 |\n"), len(allRows(tinyScale))
+	assert.Equal(t, want, got)
 }
 
 func TestOnlyAForeignToolIsTriedAgain(t *testing.T) {
@@ -39,17 +48,15 @@ func TestOnlyAForeignToolIsTriedAgain(t *testing.T) {
 			runs++
 			return nil, errors.ErrUnsupported
 		}})
-		if runs != want || !errors.Is(err, errors.ErrUnsupported) {
-			t.Errorf("foreign %v: %d runs, not %d, and %v", foreign, runs, want, err)
-		}
+		assert.Equal(t, want, runs)
+		assert.ErrorIs(t, err, errors.ErrUnsupported)
 	}
 }
 
 func TestARunThatHangsIsKilled(t *testing.T) {
 	r := &rig{settings: settings{timeout: 100 * time.Millisecond}}
-	if _, err := r.run(t.Context(), &trial{client: "sleep 3600"}); err == nil || !strings.Contains(err.Error(), "has not ended after 100ms") {
-		t.Errorf("got %v", err)
-	}
+	_, err := r.run(t.Context(), &trial{client: "sleep 3600"})
+	assert.ErrorContains(t, err, "has not ended after 100ms")
 }
 
 func TestTableJudgesTheMedianRatioOfARound(t *testing.T) {
@@ -65,9 +72,7 @@ func TestTableJudgesTheMedianRatioOfARound(t *testing.T) {
 	const want = "| time | 30.0 us (10.0 to 90.0) | C | 25.0 us (20.0 to 30.0) | 1.60x (0.50 to 3.00) | at most 1.1x: MISSED | 3 |\n" +
 		"| rate | 300 /s | C | 200 /s | 1.50x | at least 1.5x: met | 1 |\n" +
 		"| none | failed | C | 200 /s |  |  | 0 |\n"
-	if !strings.HasSuffix(got, want) {
-		t.Errorf("the table is%s\nand should end with\n%s", got, want)
-	}
+	assert.True(t, strings.HasSuffix(got, want), "the table is%s\nand should end with\n%s", got, want)
 }
 
 func TestComparedTrialsShareAGroup(t *testing.T) {
@@ -76,7 +81,7 @@ func TestComparedTrialsShareAGroup(t *testing.T) {
 		versus("", "", keyRTT, a, b, target{}), {ours: figure{alone, keyRTT}},
 		versus("", "", keyRTT, c, a, target{}), versus("", "", keyRTT, b, b, target{}),
 	})
-	if len(groups) != 2 || !slices.Equal(groups[0], []*trial{alone}) || len(groups[1]) != 3 {
-		t.Errorf("the groups are %v", groups)
-	}
+	assert.Len(t, groups, 2)
+	assert.Equal(t, []*trial{alone}, groups[0])
+	assert.Len(t, groups[1], 3)
 }

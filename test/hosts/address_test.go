@@ -9,6 +9,8 @@ import (
 	"strconv"
 	"testing"
 
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
@@ -21,8 +23,8 @@ const managementAddr = "192.168.78.1"
 
 // withManagementNetwork adds an interface that has no RDMA device.
 func withManagementNetwork(b *box) {
-	check(b.t, addInterface(dummy("mgmt0"), netip.MustParseAddr(managementAddr)))
-	b.t.Cleanup(func() { check(b.t, netlink.LinkDel(dummy("mgmt0"))) })
+	require.NoError(b.t, addInterface(dummy("mgmt0"), netip.MustParseAddr(managementAddr)))
+	b.t.Cleanup(func() { require.NoError(b.t, netlink.LinkDel(dummy("mgmt0"))) })
 }
 
 func withSecondDevice(b *box) { b.pass(b.addLink(nil).Link, "") }
@@ -30,9 +32,9 @@ func withSecondDevice(b *box) { b.pass(b.addLink(nil).Link, "") }
 // withHostsFile names the last link.
 func withHostsFile(b *box) {
 	link := b.links[len(b.links)-1]
-	check(b.t, os.Mkdir(b.root+"/etc", 0o755))
+	require.NoError(b.t, os.Mkdir(b.root+"/etc", 0o755))
 	text := fmt.Appendf(nil, "%v db1\n%v db1 db6\n%s multi\n%v multi\n", link.Addr, link.Addr6, managementAddr, link.Addr6)
-	check(b.t, os.WriteFile(b.root+"/etc/hosts", text, 0o644))
+	require.NoError(b.t, os.WriteFile(b.root+"/etc/hosts", text, 0o644))
 }
 
 func expectServedBy(t *testing.T, link rxe.Link, hosts ...string) {
@@ -40,18 +42,16 @@ func expectServedBy(t *testing.T, link rxe.Link, hosts ...string) {
 	for _, host := range hosts {
 		a, err := scm.OpenFor(cmtest.Context(t), net.JoinHostPort(host, "1"), nil)
 		if err == nil {
-			if got := a.Device().Name(); got != link.Name {
-				t.Errorf("%q leads to %s, want %s", host, got, link.Name)
-			}
+			got := a.Device().Name()
+			assert.Equal(t, link.Name, got, "%q leads to %s, want %s", host, got, link.Name)
 			err = errors.Join(exchange(t, a, a, host), a.Close())
 		}
-		if err != nil {
-			t.Errorf("%q: %v", host, err)
-		}
+		assert.NoError(t, err, "%q: %v", host, err)
 	}
 }
 
 func TestAddresses(t *testing.T) {
+	sameOnEveryKernel(t)
 	runSituations(t, []situation{
 		{"with one device", []fitting{asNobody, withManagementNetwork}, func(t *testing.T, links []rxe.Link) {
 			expectServedBy(t, links[0], "localhost", "", "::1", "::ffff:"+links[0].Addr.String(), managementAddr)
@@ -60,7 +60,7 @@ func TestAddresses(t *testing.T) {
 			func(t *testing.T, links []rxe.Link) {
 				second := links[1]
 				iface, err := net.InterfaceByName(second.Netdev)
-				check(t, err)
+				require.NoError(t, err)
 				expectServedBy(t, links[0], links[0].LinkLocal.String())
 				expectServedBy(t, second, "db1", "db6", "multi", second.LinkLocal.WithZone(strconv.Itoa(iface.Index)).String())
 				for host, source := range map[string]string{"localhost": "127.0.0.1", managementAddr: managementAddr} {
@@ -69,7 +69,7 @@ func TestAddresses(t *testing.T) {
 						"name one of "+links[0].Name+", "+second.Name)
 				}
 				a := open(t, second.Name, nil)
-				check(t, exchange(t, a, a, managementAddr))
+				require.NoError(t, exchange(t, a, a, managementAddr))
 			}},
 		{"that lead nowhere", []fitting{asNobody}, func(t *testing.T, _ []rxe.Link) {
 			a, ctx := open(t, "", nil), cmtest.Context(t)
@@ -102,8 +102,6 @@ func TestAddresses(t *testing.T) {
 func expectType[E error](t *testing.T, err error, words ...string) {
 	t.Helper()
 	cause, ok := errors.AsType[E](err)
-	if !ok {
-		t.Fatalf("got %v, want a %T", err, cause)
-	}
+	require.True(t, ok, "got %v, want a %T", err, cause)
 	expect(t, err, cause, words...)
 }

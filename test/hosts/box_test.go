@@ -13,9 +13,12 @@ import (
 	"syscall"
 	"testing"
 
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
 	"github.com/purerdma/purerdma/test/fixture/cmtest"
+	"github.com/purerdma/purerdma/test/fixture/device"
 	"github.com/purerdma/purerdma/test/rxe"
 	"github.com/purerdma/purerdma/uverbs"
 )
@@ -26,8 +29,6 @@ const (
 	// memory is a tmpfs that allows devices and programs.
 	memory = "/dev/shm"
 )
-
-var check = cmtest.Check
 
 // A box is what a container engine would make: a root that holds one static
 // program and the nodes of links, and whatever limits a test adds.
@@ -48,9 +49,9 @@ type fitting func(*box)
 func newEmptyBox(t *testing.T) *box {
 	t.Helper()
 	root, err := os.MkdirTemp(memory, "box")
-	check(t, err)
-	t.Cleanup(func() { check(t, os.RemoveAll(root)) })
-	check(t, os.Chmod(root, 0o755))
+	require.NoError(t, err)
+	t.Cleanup(func() { require.NoError(t, os.RemoveAll(root)) })
+	require.NoError(t, os.Chmod(root, 0o755))
 	return &box{t: t, root: root, attr: syscall.SysProcAttr{Chroot: root}}
 }
 
@@ -60,7 +61,7 @@ func newBox(t *testing.T, fittings ...fitting) *box {
 	link := rxe.RequireGuest(t)
 	b := newEmptyBox(t)
 	b.links = []rxe.Link{link}
-	check(t, os.MkdirAll(b.root+nodes, 0o755))
+	require.NoError(t, os.MkdirAll(b.root+nodes, 0o755))
 	b.pass(link, "")
 	for _, fit := range fittings {
 		fit(b)
@@ -72,7 +73,7 @@ func newBox(t *testing.T, fittings ...fitting) *box {
 func nodeOf(t *testing.T, link rxe.Link) string {
 	t.Helper()
 	devices, err := uverbs.Devices()
-	check(t, err)
+	require.NoError(t, err)
 	for _, d := range devices {
 		if d.Name == link.Name {
 			return d.Node
@@ -92,9 +93,9 @@ func (b *box) pass(link rxe.Link, path string) {
 func (b *box) copyNode(node, path string) {
 	b.t.Helper()
 	var st unix.Stat_t
-	check(b.t, unix.Stat(node, &st))
-	check(b.t, unix.Mknod(b.root+path, unix.S_IFCHR, int(st.Rdev)))
-	check(b.t, os.Chmod(b.root+path, 0o666))
+	require.NoError(b.t, unix.Stat(node, &st))
+	require.NoError(b.t, unix.Mknod(b.root+path, unix.S_IFCHR, int(st.Rdev)))
+	require.NoError(b.t, os.Chmod(b.root+path, 0o666))
 }
 
 // addLink adds a link to the machine, and does not pass its node.
@@ -106,9 +107,9 @@ func (b *box) addLink(config *rxe.LinkConfig) *rxe.ExtraLink {
 
 func (b *box) mount(source, dir, kind string, flags uintptr) {
 	b.t.Helper()
-	check(b.t, os.MkdirAll(b.root+dir, 0o755))
-	check(b.t, unix.Mount(source, b.root+dir, kind, flags, ""))
-	b.t.Cleanup(func() { check(b.t, unix.Unmount(b.root+dir, unix.MNT_DETACH)) })
+	require.NoError(b.t, os.MkdirAll(b.root+dir, 0o755))
+	require.NoError(b.t, unix.Mount(source, b.root+dir, kind, flags, ""))
+	b.t.Cleanup(func() { require.NoError(b.t, unix.Unmount(b.root+dir, unix.MNT_DETACH)) })
 }
 
 func withSysfs(b *box) { b.mount("/sys", "/sys", "", unix.MS_BIND) }
@@ -118,7 +119,7 @@ func asNobody(b *box) { b.attr.Credential = &syscall.Credential{Uid: nobody, Gid
 
 func withMemlock(limit uint64) fitting { return func(b *box) { b.memlock = &limit } }
 
-func withoutNodes(b *box) { check(b.t, os.RemoveAll(b.root+"/dev")) }
+func withoutNodes(b *box) { require.NoError(b.t, os.RemoveAll(b.root+"/dev")) }
 
 // install links a program into the root. The guest reads each from the host once.
 func (b *box) install(program string) {
@@ -126,11 +127,11 @@ func (b *box) install(program string) {
 	kept := filepath.Join(memory, program)
 	if _, err := os.Stat(kept); err != nil {
 		data, err := os.ReadFile(filepath.Join(os.Getenv(programsEnv), program))
-		check(b.t, err)
-		check(b.t, os.WriteFile(kept, data, 0o755))
+		require.NoError(b.t, err)
+		require.NoError(b.t, os.WriteFile(kept, data, 0o755))
 	}
 	if err := os.Link(kept, filepath.Join(b.root, program)); !os.IsExist(err) {
-		check(b.t, err)
+		require.NoError(b.t, err)
 	}
 }
 
@@ -139,7 +140,7 @@ func (b *box) command(program string, args ...string) *exec.Cmd {
 	b.t.Helper()
 	b.install(program)
 	links, err := json.Marshal(b.links)
-	check(b.t, err)
+	require.NoError(b.t, err)
 	cmd := exec.CommandContext(cmtest.Context(b.t), "/"+program, args...)
 	cmd.Dir, cmd.Env, cmd.SysProcAttr = "/", []string{boxedEnv + "=" + string(links)}, &b.attr
 	return cmd
@@ -151,9 +152,9 @@ func (b *box) start(cmd *exec.Cmd) {
 	b.t.Helper()
 	if b.memlock != nil {
 		var ours unix.Rlimit
-		check(b.t, unix.Getrlimit(unix.RLIMIT_MEMLOCK, &ours))
-		check(b.t, unix.Setrlimit(unix.RLIMIT_MEMLOCK, &unix.Rlimit{Cur: *b.memlock, Max: ours.Max}))
-		defer func() { check(b.t, unix.Setrlimit(unix.RLIMIT_MEMLOCK, &ours)) }()
+		require.NoError(b.t, unix.Getrlimit(unix.RLIMIT_MEMLOCK, &ours))
+		require.NoError(b.t, unix.Setrlimit(unix.RLIMIT_MEMLOCK, &unix.Rlimit{Cur: *b.memlock, Max: ours.Max}))
+		defer func() { require.NoError(b.t, unix.Setrlimit(unix.RLIMIT_MEMLOCK, &ours)) }()
 	}
 	b.atNetns(func() error {
 		if err := b.refused.install(); err != nil {
@@ -201,15 +202,14 @@ func inBox(t *testing.T, fittings []fitting, body func(t *testing.T, links []rxe
 	t.Helper()
 	if text := os.Getenv(boxedEnv); text != "" {
 		var links []rxe.Link
-		check(t, json.Unmarshal([]byte(text), &links))
+		require.NoError(t, json.Unmarshal([]byte(text), &links))
 		body(t, links)
 		return
 	}
 	only := "^" + strings.ReplaceAll(regexp.QuoteMeta(t.Name()), "/", "$/^") + "$"
 	r := newBox(t, fittings...).run(testProgram, "-test.v", "-test.run", only)
-	if r.status != 0 || !strings.Contains(r.stdout, "--- PASS: "+t.Name()+" ") {
-		t.Errorf("the test ended with status %d in its box", r.status)
-	}
+	assert.Zero(t, r.status, "the test's status in its box")
+	assert.True(t, strings.Contains(r.stdout, "--- PASS: "+t.Name()+" "), "the test passed in its box")
 	for line := range strings.Lines(r.stdout + r.stderr) {
 		if text := strings.TrimSpace(line); !strings.HasPrefix(text, "===") && !strings.HasPrefix(text, "---") && text != "PASS" {
 			_, _ = t.Output().Write([]byte(text + "\n"))
@@ -224,6 +224,12 @@ type situation struct {
 	body     func(t *testing.T, links []rxe.Link)
 }
 
+// sameOnEveryKernel marks a test whose boxes differ in files, users or filters.
+func sameOnEveryKernel(t *testing.T) {
+	t.Helper()
+	device.OneKernel(t, "the kernel's version has no part in what a box lacks")
+}
+
 func runSituations(t *testing.T, situations []situation) {
 	for _, s := range situations {
 		t.Run(s.name, func(t *testing.T) { inBox(t, s.fittings, s.body) })
@@ -233,7 +239,6 @@ func runSituations(t *testing.T, situations []situation) {
 // shell runs a script outside any box.
 func shell(t *testing.T, script string) {
 	t.Helper()
-	if out, err := exec.Command("/bin/sh", "-ec", "PATH=$PATH:/usr/sbin:/sbin\n"+script).CombinedOutput(); err != nil {
-		t.Fatalf("%s: %v\n%s", script, err, out)
-	}
+	out, err := exec.Command("/bin/sh", "-ec", "PATH=$PATH:/usr/sbin:/sbin\n"+script).CombinedOutput()
+	require.NoError(t, err, "%s: %v\n%s", script, err, out)
 }

@@ -4,6 +4,7 @@ import (
 	"io/fs"
 	"testing"
 
+	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
 	"github.com/purerdma/purerdma/cma"
@@ -25,23 +26,23 @@ func TestRDMACMInAContainer(t *testing.T) {
 			host, ctx := cmtest.CMA.NewHostOn(t, links[0], links[0].Addr, cmtest.Options{}), cmtest.Context(t)
 			buf := make([]byte, len(payload))
 			dialed, accepted := host.Pair(t, nil, nil)
-			check(t, dialed.Send(ctx, payload))
+			require.NoError(t, dialed.Send(ctx, payload))
 			n, err := accepted.Recv(ctx, buf)
-			check(t, compare(buf[:n], err))
+			require.NoError(t, compare(buf[:n], err))
 
 			near, err := host.NewUD(nil)
-			check(t, err)
+			require.NoError(t, err)
 			far, err := host.NewUD(nil)
-			check(t, err)
+			require.NoError(t, err)
 			peer, _ := host.Introduce(t, near, far)
-			check(t, near.SendTo(ctx, payload, peer.Addr))
+			require.NoError(t, near.SendTo(ctx, payload, peer.Addr))
 			clear(buf)
 			n, _, err = far.RecvFrom(ctx, buf)
-			check(t, compare(buf[:n], err))
+			require.NoError(t, compare(buf[:n], err))
 		}},
 		{"in another namespace", []fitting{asNobody, withCMNode, inNetns, withOwnInterface}, func(t *testing.T, links []rxe.Link) {
 			a, err := cma.Open("", nil)
-			check(t, err)
+			require.NoError(t, err)
 			defer a.Close()
 			words := []string{links[0].Addr.String(), "this network namespace lacks that address", "`--network host`"}
 			_, err = a.Listen(cmtest.AnyPort(links[0].Addr))

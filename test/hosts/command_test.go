@@ -9,6 +9,8 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 )
@@ -16,9 +18,7 @@ import (
 func expectStatus(t *testing.T, r result, status int, words ...string) {
 	t.Helper()
 	t.Logf("%s%s", r.stdout, r.stderr)
-	if r.status != status {
-		t.Errorf("the status is %d, want %d", r.status, status)
-	}
+	assert.Equal(t, status, r.status)
 	expectWords(t, r.stdout+r.stderr, words...)
 }
 
@@ -38,15 +38,15 @@ func TestTheCommandRunsBetweenTwoBareContainers(t *testing.T) {
 
 	serving := server.command(command, "--keep")
 	log, err := serving.StderrPipe()
-	check(t, err)
+	require.NoError(t, err)
 	server.start(serving)
 	defer func() {
-		check(t, serving.Process.Signal(unix.SIGKILL))
+		require.NoError(t, serving.Process.Signal(unix.SIGKILL))
 		rest, _ := io.ReadAll(log)
 		t.Logf("the server: %v\n%s", serving.Wait(), rest)
 	}()
 	line, err := bufio.NewReader(log).ReadString('\n')
-	check(t, err)
+	require.NoError(t, err)
 	expectWords(t, line, "listening on")
 
 	for transport, flags := range map[string][]string{"rc": nil, "ud": {"--ud"}} {
@@ -56,14 +56,16 @@ func TestTheCommandRunsBetweenTwoBareContainers(t *testing.T) {
 			Iters     int
 			Verified  bool
 		}
-		if err := json.Unmarshal([]byte(r.stdout), &got); err != nil || r.status != 0 ||
-			got.Transport != transport || got.Iters != 20 || !got.Verified {
-			t.Errorf("%s: %+v (%v)", transport, r, err)
-		}
+		require.Zero(t, r.status, "%+v", r)
+		require.NoError(t, json.Unmarshal([]byte(r.stdout), &got))
+		assert.Equal(t, transport, got.Transport)
+		assert.Equal(t, 20, got.Iters)
+		assert.True(t, got.Verified, transport)
 	}
 }
 
 func TestCheckInAContainer(t *testing.T) {
+	sameOnEveryKernel(t)
 	for _, c := range []struct {
 		name     string
 		fittings []fitting
@@ -86,6 +88,7 @@ func TestCheckInAContainer(t *testing.T) {
 }
 
 func TestChecksFixesMendAContainer(t *testing.T) {
+	sameOnEveryKernel(t)
 	b := newBox(t, asNobody, withoutNodes)
 	follow := func(word string) {
 		r := b.run(command, "--check")

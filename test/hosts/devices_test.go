@@ -8,6 +8,8 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
 	"github.com/purerdma/purerdma/internal/abi"
@@ -22,33 +24,36 @@ import (
 const node = nodes + "/uverbs0"
 
 func withNodeMode(mode fs.FileMode, group int) fitting {
-	return func(b *box) { check(b.t, errors.Join(os.Chmod(b.root+node, mode), os.Chown(b.root+node, 0, group))) }
+	return func(b *box) {
+		require.NoError(b.t, errors.Join(os.Chmod(b.root+node, mode), os.Chown(b.root+node, 0, group)))
+	}
 }
 
 func withNodeAt(name string) fitting {
-	return func(b *box) { check(b.t, os.Rename(b.root+node, b.root+nodes+"/"+name)) }
+	return func(b *box) { require.NoError(b.t, os.Rename(b.root+node, b.root+nodes+"/"+name)) }
 }
 
 // withStaleNode leaves what a container has once its device was made anew.
 func withStaleNode(b *box) {
-	check(b.t, errors.Join(os.Remove(b.root+node), unix.Mknod(b.root+node, unix.S_IFCHR|0o666, int(unix.Mkdev(231, 223)))))
+	require.NoError(b.t, errors.Join(os.Remove(b.root+node), unix.Mknod(b.root+node, unix.S_IFCHR|0o666, int(unix.Mkdev(231, 223)))))
 }
 
 // withSomeNodes makes three devices: the first has no node, the second is usable,
 // and the third's node is for root alone.
 func withSomeNodes(b *box) {
-	check(b.t, os.Remove(b.root+node))
+	require.NoError(b.t, os.Remove(b.root+node))
 	b.pass(b.addLink(nil).Link, "")
 	third := b.addLink(nil).Link
 	b.pass(third, "")
-	check(b.t, os.Chmod(b.root+nodeOf(b.t, third), 0o600))
+	require.NoError(b.t, os.Chmod(b.root+nodeOf(b.t, third), 0o600))
 	asNobody(b)
 }
 
 func TestNodes(t *testing.T) {
+	sameOnEveryKernel(t)
 	inGroup := func(b *box) { b.attr.Credential.Groups = []uint32{44} }
-	asDirectory := func(b *box) { check(b.t, errors.Join(os.Remove(b.root+node), os.Mkdir(b.root+node, 0o755))) }
-	closedDirectory := func(b *box) { check(b.t, os.Chmod(b.root+nodes, 0o700)) }
+	asDirectory := func(b *box) { require.NoError(b.t, errors.Join(os.Remove(b.root+node), os.Mkdir(b.root+node, 0o755))) }
+	closedDirectory := func(b *box) { require.NoError(b.t, os.Chmod(b.root+nodes, 0o700)) }
 	onNodevMount := func(b *box) {
 		b.mount("tmpfs", nodes, "tmpfs", unix.MS_NODEV)
 		b.pass(b.links[0], "")
@@ -72,16 +77,16 @@ func TestNodes(t *testing.T) {
 }
 
 func TestSeveralDevicesWithSomeNodes(t *testing.T) {
+	sameOnEveryKernel(t)
 	inBox(t, []fitting{withSomeNodes}, func(t *testing.T, links []rxe.Link) {
 		devices, err := uverbs.Devices()
-		check(t, err)
+		require.NoError(t, err)
 		reasons := map[string]error{}
 		for _, d := range devices {
 			reasons[d.Name] = d.Err
 		}
-		if len(reasons) != 3 || reasons[links[1].Name] != nil {
-			t.Fatalf("the devices are %v", reasons)
-		}
+		require.Len(t, reasons, 3)
+		require.NoError(t, reasons[links[1].Name])
 		expect(t, reasons[links[0].Name], uverbs.ErrNoNode, links[0].Name, "--device")
 		expect(t, reasons[links[2].Name], fs.ErrPermission, links[2].Name, "mode 0600")
 		_, err = scm.Open(links[0].Name, nil)
@@ -90,16 +95,15 @@ func TestSeveralDevicesWithSomeNodes(t *testing.T) {
 		expect(t, err, uverbs.ErrNoDevice, `"mlx5_0"`, links[0].Name, links[1].Name, links[2].Name)
 
 		works(t, links)
-		if got := open(t, "", nil).Device().Name(); got != links[1].Name {
-			t.Errorf("opened %s, want %s", got, links[1].Name)
-		}
+		assert.Equal(t, links[1].Name, open(t, "", nil).Device().Name())
 	})
 }
 
 func TestSwappedNodesLeadToTheRightDevices(t *testing.T) {
+	sameOnEveryKernel(t)
 	swap := func(b *box) {
 		second := b.addLink(nil).Link
-		check(b.t, os.Rename(b.root+node, b.root+nodeOf(b.t, second)))
+		require.NoError(b.t, os.Rename(b.root+node, b.root+nodeOf(b.t, second)))
 		b.pass(second, node)
 	}
 	inBox(t, []fitting{swap}, func(t *testing.T, links []rxe.Link) {
@@ -116,21 +120,21 @@ func TestADriverWithNoProviderIsNamed(t *testing.T) {
 		verbs.Drivers = slices.DeleteFunc(verbs.Drivers, func(d provider.Driver) bool { return d.ID == abi.DriverRXE })
 		const cause = "no provider for the driver rxe"
 		devices, err := uverbs.Devices()
-		check(t, err)
-		if len(devices) != 1 || devices[0].Name != links[0].Name || devices[0].Driver != "rxe" {
-			t.Fatalf("the devices are %v", devices)
-		}
+		require.NoError(t, err)
+		require.Len(t, devices, 1)
+		require.Equal(t, links[0].Name, devices[0].Name)
+		require.Equal(t, "rxe", devices[0].Driver)
 		expect(t, devices[0].Err, errors.ErrUnsupported, cause)
 		_ = expectOpenFails(t, errors.ErrUnsupported, links[0].Name, cause)
 		_, err = scm.Open(links[0].Name, nil)
 		expect(t, err, errors.ErrUnsupported, cause)
 
 		dev, err := uverbs.Open(links[0].Name, nil)
-		check(t, err)
+		require.NoError(t, err)
 		defer dev.Close()
-		if port, err := dev.Port(1); err != nil || port.State != uverbs.PortActive {
-			t.Errorf("the port is %v: %v", port.State, err)
-		}
+		port, err := dev.Port(1)
+		assert.NoError(t, err)
+		assert.Equal(t, uverbs.PortActive, port.State)
 	})
 }
 
@@ -151,10 +155,10 @@ func TestRemediesLeadFromNoModulesToAWorkingHost(t *testing.T) {
 	// A kernel that cannot load them by itself has no RDMA netlink either.
 	const loader = "/proc/sys/kernel/modprobe"
 	usual, err := os.ReadFile(loader)
-	check(t, err)
+	require.NoError(t, err)
 	func() {
-		check(t, os.WriteFile(loader, []byte("\n"), 0))
-		defer func() { check(t, os.WriteFile(loader, usual, 0)) }()
+		require.NoError(t, os.WriteFile(loader, []byte("\n"), 0))
+		defer func() { require.NoError(t, os.WriteFile(loader, usual, 0)) }()
 		_ = expectOpenFails(t, uverbs.ErrNotLoaded, "`modprobe ib_uverbs`")
 		expectCheckFails(t, newEmptyBox(t), "not loaded", "modprobe ib_uverbs")
 	}()
@@ -166,7 +170,7 @@ func TestRemediesLeadFromNoModulesToAWorkingHost(t *testing.T) {
 	expectCheckFails(t, newEmptyBox(t), "no RDMA device", "rdma link add")
 	shell(t, strings.Replace(remedy(t, err.Error(), "link add"), "<interface>", link.Netdev, 1))
 
-	check(t, os.RemoveAll(nodes))
+	require.NoError(t, os.RemoveAll(nodes))
 	err = expectOpenFails(t, uverbs.ErrNoNode, node)
 	shell(t, remedy(t, err.Error(), "mknod"))
 

@@ -7,6 +7,8 @@ import (
 	"slices"
 	"testing"
 
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
 	"github.com/vishvananda/netlink"
 
 	"github.com/purerdma/purerdma/scm"
@@ -26,7 +28,7 @@ func linkWith(t *testing.T, prefixes ...string) *rxe.ExtraLink {
 func indexOf(t *testing.T, dev *uverbs.Device, addr netip.Addr) int {
 	t.Helper()
 	entries, err := dev.GIDs(1)
-	check(t, err)
+	require.NoError(t, err)
 	if i := slices.IndexFunc(entries, func(e uverbs.GIDEntry) bool { return e.GID == addr.As16() }); i >= 0 {
 		return entries[i].Index
 	}
@@ -37,7 +39,7 @@ func indexOf(t *testing.T, dev *uverbs.Device, addr netip.Addr) int {
 func awaitGID(t *testing.T, link rxe.Link, addrs ...netip.Addr) {
 	t.Helper()
 	dev, err := uverbs.Open(link.Name, nil)
-	check(t, err)
+	require.NoError(t, err)
 	defer dev.Close()
 	for _, addr := range addrs {
 		cmtest.Eventually(t, fmt.Sprintf("%s has the GID %v", link.Name, addr), func() bool { return indexOf(t, dev, addr) >= 0 })
@@ -52,21 +54,18 @@ func awaitNoGID(t *testing.T, a *scm.Adapter, addr netip.Addr) {
 func expectGID(t *testing.T, a *scm.Adapter, want netip.Addr) {
 	t.Helper()
 	entry, err := a.DefaultGID()
-	check(t, err)
-	if entry.GID != want.As16() {
-		t.Errorf("%s chose the GID %v, want %v", a.Device().Name(), entry.GID, want)
-	}
+	require.NoError(t, err)
+	assert.Equal(t, uverbs.GID(want.As16()), entry.GID, "the GID that %s chose", a.Device().Name())
 }
 
 // expectSource checks the GIDs that both sides of a handshake by way of host tell.
 func expectSource(t *testing.T, a *scm.Adapter, host netip.Addr) {
 	t.Helper()
 	_, _, dialed, accepted, err := introduce(t, a, a, host.String())
-	check(t, err)
-	if dialed.Addr.GID() != host.As16() || accepted.Addr.GID() != host.As16() {
-		t.Errorf("by way of %v the peers are %v and %v", host, dialed.Addr, accepted.Addr)
-	}
-	check(t, exchange(t, a, a, host.String()))
+	require.NoError(t, err)
+	assert.Equal(t, uverbs.GID(host.As16()), dialed.Addr.GID())
+	assert.Equal(t, uverbs.GID(host.As16()), accepted.Addr.GID())
+	require.NoError(t, exchange(t, a, a, host.String()))
 }
 
 func TestEachOfSeveralAddressesIsItsOwnSource(t *testing.T) {
@@ -79,7 +78,7 @@ func TestEachOfSeveralAddressesIsItsOwnSource(t *testing.T) {
 
 	gone := netip.MustParseAddr("10.73.1.1")
 	hole := indexOf(t, a.Device(), gone)
-	check(t, netlink.AddrDel(netdev(t, link.Netdev), subnet(gone)))
+	require.NoError(t, netlink.AddrDel(netdev(t, link.Netdev), subnet(gone)))
 	awaitNoGID(t, a, gone)
 	expectSource(t, a, netip.MustParseAddr("10.73.2.1"))
 	_, err := scm.Open(link.Name, &scm.Config{GIDIndex: &hole})
@@ -97,7 +96,7 @@ func TestWithOnlyIPv6(t *testing.T) {
 			}
 			a := open(t, link.Name, nil)
 			expectGID(t, a, want)
-			check(t, exchange(t, a, a, "127.0.0.1"))
+			require.NoError(t, exchange(t, a, a, "127.0.0.1"))
 			expectSource(t, a, want)
 		})
 	}
@@ -109,7 +108,7 @@ func TestAnIndexThatMovesInAFlapIsFollowed(t *testing.T) {
 	iface, first, second := netdev(t, link.Netdev), netip.MustParseAddr("10.75.1.1"), netip.MustParseAddr("10.75.2.1")
 	add := func(addrs ...netip.Addr) {
 		for _, addr := range addrs {
-			check(t, netlink.AddrAdd(iface, subnet(addr)))
+			require.NoError(t, netlink.AddrAdd(iface, subnet(addr)))
 			awaitGID(t, link.Link, addr)
 		}
 	}
@@ -119,13 +118,12 @@ func TestAnIndexThatMovesInAFlapIsFollowed(t *testing.T) {
 	expectSource(t, a, second)
 
 	// A network manager drops the addresses with the link, and they return in another order.
-	check(t, errors.Join(link.Down(), netlink.AddrDel(iface, subnet(first)), netlink.AddrDel(iface, subnet(second))))
+	require.NoError(t, errors.Join(link.Down(), netlink.AddrDel(iface, subnet(first)), netlink.AddrDel(iface, subnet(second))))
 	awaitNoGID(t, a, second)
-	check(t, link.Up())
+	require.NoError(t, link.Up())
 	add(second, first)
-	if got := indexOf(t, a.Device(), second); got != before {
-		t.Fatalf("%v is at index %d, and has not taken over %d", second, got, before)
-	}
+	got := indexOf(t, a.Device(), second)
+	require.Equal(t, before, got, "%v is at index %d, and has not taken over %d", second, got, before)
 	expectSource(t, a, first)
 	expectSource(t, a, second)
 }
@@ -150,8 +148,8 @@ func TestAPortThatIsDownIsNamed(t *testing.T) {
 	port := "port 1 of " + link.Name
 	up, down := open(t, shared.Name, nil), open(t, link.Name, nil)
 	early, err := down.NewUD(nil)
-	check(t, err)
-	check(t, link.Down())
+	require.NoError(t, err)
+	require.NoError(t, link.Down())
 
 	_, err = down.DefaultGID()
 	expect(t, err, uverbs.ErrPortDown, port)
@@ -165,10 +163,8 @@ func TestAPortThatIsDownIsNamed(t *testing.T) {
 		_, err = connect(t, up, down, "localhost")
 		expect(t, err, uverbs.ErrPortDown, port)
 	}
-	if got := openFor(t, "localhost").Device().Name(); got != shared.Name {
-		t.Errorf("localhost leads to %s", got)
-	}
+	assert.Equal(t, shared.Name, openFor(t, "localhost").Device().Name())
 
-	check(t, link.Up())
+	require.NoError(t, link.Up())
 	expectSource(t, down, link.Addr)
 }

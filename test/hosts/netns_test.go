@@ -7,6 +7,7 @@ import (
 	"os"
 	"testing"
 
+	"github.com/stretchr/testify/require"
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
@@ -18,13 +19,13 @@ import (
 
 // inEmptyNetns gives the box a network namespace in which even lo is down.
 func inEmptyNetns(b *box) {
-	check(b.t, onSpareThread(func() (err error) {
+	require.NoError(b.t, onSpareThread(func() (err error) {
 		if err = unix.Unshare(unix.CLONE_NEWNET); err == nil {
 			b.netns, err = os.Open("/proc/thread-self/ns/net")
 		}
 		return err
 	}))
-	b.t.Cleanup(func() { check(b.t, b.netns.Close()) })
+	b.t.Cleanup(func() { require.NoError(b.t, b.netns.Close()) })
 }
 
 func inNetns(b *box) {
@@ -35,7 +36,7 @@ func inNetns(b *box) {
 // atNetns runs f in the box's network namespace.
 func (b *box) atNetns(f func() error) {
 	b.t.Helper()
-	check(b.t, onSpareThread(func() error {
+	require.NoError(b.t, onSpareThread(func() error {
 		if b.netns != nil {
 			if err := unix.Setns(int(b.netns.Fd()), unix.CLONE_NEWNET); err != nil {
 				return err
@@ -52,7 +53,7 @@ func dummy(name string) netlink.Link {
 func netdev(t *testing.T, name string) netlink.Link {
 	t.Helper()
 	link, err := netlink.LinkByName(name)
-	check(t, err)
+	require.NoError(t, err)
 	return link
 }
 
@@ -83,7 +84,7 @@ func withNonlocalBind(b *box) {
 // shows in the device's GID table, in every namespace.
 func withMacvlan(b *box) {
 	link := b.links[len(b.links)-1]
-	check(b.t, netlink.LinkAdd(&netlink.Macvlan{LinkAttrs: netlink.LinkAttrs{
+	require.NoError(b.t, netlink.LinkAdd(&netlink.Macvlan{LinkAttrs: netlink.LinkAttrs{
 		Name: "macvlan0", TxQLen: -1, ParentIndex: netdev(b.t, link.Netdev).Attrs().Index, Namespace: netlink.NsFd(b.netns.Fd()),
 	}}))
 	b.t.Cleanup(func() { b.atNetns(func() error { return netlink.LinkDel(dummy("macvlan0")) }) })
@@ -95,7 +96,7 @@ func withMacvlan(b *box) {
 func withOwnDevice(b *box) {
 	link := rxe.Link{Name: "inner0"}
 	b.atNetns(func() error { return netlink.RdmaLinkAdd(link.Name, "rxe", "eth0") })
-	b.t.Cleanup(func() { check(b.t, netlink.RdmaLinkDel(link.Name)) })
+	b.t.Cleanup(func() { require.NoError(b.t, netlink.RdmaLinkDel(link.Name)) })
 	awaitGID(b.t, link, containerAddr)
 	b.pass(link, "")
 }
@@ -105,7 +106,7 @@ func TestInAnotherNetworkNamespace(t *testing.T) {
 		works(t, links)
 		a := openFor(t, containerAddr.String())
 		expectGID(t, a, links[0].Addr)
-		check(t, exchange(t, a, a, containerAddr.String()))
+		require.NoError(t, exchange(t, a, a, containerAddr.String()))
 	}
 	runSituations(t, []situation{
 		{"with the host's device", []fitting{asNobody, inNetns, withOwnInterface}, usesTheHostsGID},
@@ -140,8 +141,8 @@ func TestTheHostPassesOverAContainersGID(t *testing.T) {
 	withMacvlan(b)
 	a := open(t, link.Name, nil)
 	expectGID(t, a, own.Addr())
-	check(t, exchange(t, a, a, "localhost"))
-	check(t, exchange(t, a, a, b.links[0].Addr.String()))
+	require.NoError(t, exchange(t, a, a, "localhost"))
+	require.NoError(t, exchange(t, a, a, b.links[0].Addr.String()))
 }
 
 func TestDevicesKeptFromOtherNamespaces(t *testing.T) {
@@ -151,7 +152,7 @@ func TestDevicesKeptFromOtherNamespaces(t *testing.T) {
 			cmtest.Eventually(b.t, "the mode is "+mode, func() bool {
 				err := netlink.RdmaSystemSetNetnsMode(mode)
 				if !errors.Is(err, unix.EBUSY) {
-					check(b.t, err)
+					require.NoError(b.t, err)
 				}
 				return err == nil
 			})

@@ -8,6 +8,8 @@ import (
 	"runtime"
 	"testing"
 
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
 	"github.com/purerdma/purerdma/internal/abi"
@@ -56,12 +58,12 @@ func (r refusal) install() error {
 // denyDevices starts the program in a cgroup that may open no device.
 func denyDevices(b *box) {
 	const dir = "/sys/fs/cgroup/no-devices"
-	check(b.t, unix.Mkdir(dir, 0o755))
+	require.NoError(b.t, unix.Mkdir(dir, 0o755))
 	cgroup, err := unix.Open(dir, unix.O_RDONLY|unix.O_CLOEXEC, 0)
-	check(b.t, err)
+	require.NoError(b.t, err)
 	b.t.Cleanup(func() {
-		check(b.t, unix.Close(cgroup))
-		check(b.t, unix.Rmdir(dir))
+		require.NoError(b.t, unix.Close(cgroup))
+		require.NoError(b.t, unix.Rmdir(dir))
 	})
 	b.attr.UseCgroupFD, b.attr.CgroupFD = true, cgroup
 
@@ -73,30 +75,30 @@ func denyDevices(b *box) {
 	}
 	bpf := func(command uintptr, fields ...uint64) uint64 {
 		var attr bytes.Buffer
-		check(b.t, binary.Write(&attr, binary.LittleEndian, fields))
+		require.NoError(b.t, binary.Write(&attr, binary.LittleEndian, fields))
 		fd, _, errno := unix.Syscall(unix.SYS_BPF, command, uintptr(address(attr.Bytes())), uintptr(attr.Len()))
-		if errno != 0 {
-			b.t.Fatalf("bpf(%d): %v", command, errno)
-		}
+		require.Zero(b.t, errno, "bpf(%d): %v", command, errno)
 		return uint64(fd)
 	}
 	returnZero := []byte{0: unix.BPF_ALU64 | unix.BPF_MOV, 8: unix.BPF_JMP | unix.BPF_EXIT, 15: 0}
 	program := bpf(unix.BPF_PROG_LOAD, unix.BPF_PROG_TYPE_CGROUP_DEVICE|2<<32, address(returnZero), address(make([]byte, 1)))
 	bpf(unix.BPF_PROG_ATTACH, uint64(cgroup)|program<<32, unix.BPF_CGROUP_DEVICE)
-	check(b.t, unix.Close(int(program)))
+	require.NoError(b.t, unix.Close(int(program)))
 }
 
 func TestUnderSeccomp(t *testing.T) {
+	sameOnEveryKernel(t)
 	ioctl := refusing(refusal{ioctl: unix.EPERM})
 	netlink := refusing(refusal{rdmaNetlink: unix.EPERM})
 	both := refusing(refusal{ioctl: unix.ENOSYS, rdmaNetlink: unix.EPERM})
 	worksAs := func(name string, route uverbs.CommandRoute) func(*testing.T, []rxe.Link) {
 		return func(t *testing.T, links []rxe.Link) {
 			a := open(t, "", nil)
-			if d := a.Device(); d.Name() != name || d.Driver() != "rxe" || d.CommandRoute() != route {
-				t.Errorf("opened %s of %s by %v, want %s of rxe by %v", d.Name(), d.Driver(), d.CommandRoute(), name, route)
-			}
-			check(t, exchange(t, a, a, links[0].Addr.String()))
+			d := a.Device()
+			assert.Equal(t, name, d.Name())
+			assert.Equal(t, "rxe", d.Driver())
+			assert.Equal(t, route, d.CommandRoute())
+			require.NoError(t, exchange(t, a, a, links[0].Addr.String()))
 		}
 	}
 	runSituations(t, []situation{
@@ -114,7 +116,7 @@ func TestUnderSeccomp(t *testing.T) {
 		{"no netlink of any kind", []fitting{asNobody, refusing(refusal{anyNetlink: unix.EAFNOSUPPORT})},
 			func(t *testing.T, links []rxe.Link) {
 				a := openFor(t, links[0].LinkLocal.String())
-				check(t, exchange(t, a, a, links[0].LinkLocal.String()))
+				require.NoError(t, exchange(t, a, a, links[0].LinkLocal.String()))
 			}},
 		{"no ioctl with sysfs", []fitting{asNobody, ioctl, withSysfs}, func(t *testing.T, links []rxe.Link) {
 			worksAs("rxe0", uverbs.RouteWrite)(t, links)

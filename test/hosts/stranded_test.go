@@ -6,6 +6,8 @@ import (
 	"os"
 	"testing"
 
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
 	"github.com/vishvananda/netlink"
 
 	"github.com/purerdma/purerdma/internal/cm/route"
@@ -21,21 +23,19 @@ func TestWhichLossesStrandAGID(t *testing.T) {
 	picker, index := &route.Picker{Device: a.Device(), Port: 1}, indexOf(t, a.Device(), address)
 	want := func(stranded bool, when string) {
 		t.Helper()
-		if picker.Stranded(index) != stranded {
-			t.Errorf("%s, Stranded is %t", when, !stranded)
-		}
+		assert.Equal(t, stranded, picker.Stranded(index), "%s, Stranded is %t", when, !stranded)
 	}
 	want(false, "on a sound link")
-	check(t, link.Down())
+	require.NoError(t, link.Down())
 	want(true, "with the interface set down")
-	check(t, link.Up())
+	require.NoError(t, link.Up())
 	want(false, "with the interface up again")
 
-	check(t, os.WriteFile("/sys/class/net/"+link.Netdev+"/carrier", []byte("0"), 0))
+	require.NoError(t, os.WriteFile("/sys/class/net/"+link.Netdev+"/carrier", []byte("0"), 0))
 	cmtest.Eventually(t, "the port is down", func() bool { return errors.Is(picker.CheckPort(), uverbs.ErrPortDown) })
 	want(false, "without a carrier")
 
-	check(t, netlink.AddrDel(netdev(t, link.Netdev), subnet(address)))
+	require.NoError(t, netlink.AddrDel(netdev(t, link.Netdev), subnet(address)))
 	awaitNoGID(t, a, address)
 	want(true, "without the address")
 }

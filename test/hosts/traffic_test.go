@@ -12,6 +12,9 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
 	"github.com/purerdma/purerdma/rc"
 	"github.com/purerdma/purerdma/scm"
 	"github.com/purerdma/purerdma/test/fixture/cmtest"
@@ -23,16 +26,16 @@ import (
 func open(t *testing.T, device string, cfg *scm.Config) *scm.Adapter {
 	t.Helper()
 	a, err := scm.Open(device, cfg)
-	check(t, err)
-	t.Cleanup(func() { check(t, a.Close()) })
+	require.NoError(t, err)
+	t.Cleanup(func() { require.NoError(t, a.Close()) })
 	return a
 }
 
 func openFor(t *testing.T, host string) *scm.Adapter {
 	t.Helper()
 	a, err := scm.OpenFor(cmtest.Context(t), net.JoinHostPort(host, "1"), nil)
-	check(t, err)
-	t.Cleanup(func() { check(t, a.Close()) })
+	require.NoError(t, err)
+	t.Cleanup(func() { require.NoError(t, a.Close()) })
 	return a
 }
 
@@ -136,7 +139,7 @@ func exchange(t *testing.T, client, server *scm.Adapter, host string) error {
 
 // works is the body of a situation in which nothing needs to be named.
 func works(t *testing.T, _ []rxe.Link) {
-	check(t, exchange(t, openFor(t, "localhost"), open(t, "", nil), "localhost"))
+	require.NoError(t, exchange(t, openFor(t, "localhost"), open(t, "", nil), "localhost"))
 }
 
 // openFails is the body of a situation in which every way to open gives one cause.
@@ -149,38 +152,28 @@ func expectOpenFails(t *testing.T, cause error, words ...string) error {
 	_, err := scm.Open("", nil)
 	expect(t, err, cause, words...)
 	for _, other := range []error{uverbs.ErrNotLoaded, uverbs.ErrNoDevice, uverbs.ErrNoNode, errors.ErrUnsupported} {
-		if other != cause && errors.Is(err, other) {
-			t.Errorf("the error is also %q", other)
-		}
+		assert.False(t, other != cause && errors.Is(err, other), "the error is also %q", other)
 	}
-	if cause == uverbs.ErrNoNode && errors.Is(err, fs.ErrPermission) {
-		t.Error("a missing node is reported as forbidden too")
-	}
-	if _, forErr := scm.OpenFor(t.Context(), "localhost:1", nil); !errors.Is(forErr, cause) || forErr.Error() != err.Error() {
-		t.Errorf("OpenFor says otherwise: %v", forErr)
-	}
+	assert.False(t, cause == uverbs.ErrNoNode && errors.Is(err, fs.ErrPermission), "a missing node is reported as forbidden too")
+	_, forErr := scm.OpenFor(t.Context(), "localhost:1", nil)
+	assert.ErrorIs(t, forErr, cause)
+	assert.Equal(t, err.Error(), forErr.Error())
 	return err
 }
 
 // expect holds an error to its cause and its words, and logs it for a reader.
 func expect(t *testing.T, err, cause error, words ...string) {
 	t.Helper()
-	if err == nil {
-		t.Fatalf("no error, want %q", cause)
-	}
+	require.Error(t, err, "no error, want %q", cause)
 	t.Log(err)
-	if !errors.Is(err, cause) {
-		t.Errorf("the error is not %q", cause)
-	}
+	assert.ErrorIs(t, err, cause)
 	expectWords(t, err.Error(), words...)
 }
 
 func expectWords(t *testing.T, text string, words ...string) {
 	t.Helper()
 	for _, word := range words {
-		if !strings.Contains(text, word) {
-			t.Errorf("%q is missing from:\n%s", word, text)
-		}
+		assert.Contains(t, text, word)
 	}
 }
 

@@ -9,6 +9,8 @@ import (
 	"syscall"
 	"testing"
 
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
 	"github.com/purerdma/purerdma/scm"
@@ -17,13 +19,14 @@ import (
 )
 
 func TestInABareRoot(t *testing.T) {
+	sameOnEveryKernel(t)
 	runSituations(t, []situation{
 		{"as root", nil, func(t *testing.T, links []rxe.Link) {
 			entries, err := os.ReadDir("/")
-			check(t, err)
-			if len(entries) != 2 || entries[0].Name() != "dev" || entries[1].Name() != testProgram {
-				t.Fatalf("the root holds %v", entries)
-			}
+			require.NoError(t, err)
+			require.Len(t, entries, 2)
+			require.Equal(t, "dev", entries[0].Name())
+			require.Equal(t, testProgram, entries[1].Name())
 			works(t, links)
 		}},
 		{"as nobody", []fitting{asNobody}, func(t *testing.T, links []rxe.Link) {
@@ -32,7 +35,7 @@ func TestInABareRoot(t *testing.T) {
 		}},
 		{"as nobody by the write route", []fitting{asNobody}, func(t *testing.T, _ []rxe.Link) {
 			a := open(t, "", &scm.Config{CommandRoute: uverbs.RouteWrite})
-			check(t, exchange(t, a, a, "localhost"))
+			require.NoError(t, exchange(t, a, a, "localhost"))
 		}},
 	})
 }
@@ -40,26 +43,26 @@ func TestInABareRoot(t *testing.T) {
 func expectPowerless(t *testing.T) {
 	t.Helper()
 	var sets [2]unix.CapUserData
-	check(t, unix.Capget(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &sets[0]))
-	if os.Geteuid() != nobody || sets != [2]unix.CapUserData{} {
-		t.Fatalf("uid %d has the capabilities %+v", os.Geteuid(), sets)
-	}
+	require.NoError(t, unix.Capget(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &sets[0]))
+	require.Equal(t, nobody, os.Geteuid())
+	require.Equal(t, [2]unix.CapUserData{}, sets)
 }
 
 func dropPrivileges(t *testing.T) {
 	t.Helper()
-	check(t, errors.Join(syscall.Setgroups(nil), syscall.Setgid(nobody), syscall.Setuid(nobody)))
+	require.NoError(t, errors.Join(syscall.Setgroups(nil), syscall.Setgid(nobody), syscall.Setuid(nobody)))
 	expectPowerless(t)
 }
 
 func TestDroppingPrivileges(t *testing.T) {
+	sameOnEveryKernel(t)
 	byWrite := &scm.Config{CommandRoute: uverbs.RouteWrite}
 	explanation := []string{"write()", "credentials", "use the ioctl route, or start the process as its final user"}
 	connectBoth := func(t *testing.T, a *scm.Adapter) (runs []pingPong) {
 		for _, connect := range transports {
 			run, err := connect(t, a, a, "localhost")
-			check(t, err)
-			check(t, run())
+			require.NoError(t, err)
+			require.NoError(t, run())
 			runs = append(runs, run)
 		}
 		return runs
@@ -74,9 +77,9 @@ func TestDroppingPrivileges(t *testing.T) {
 			runs := connectBoth(t, a)
 			dropPrivileges(t)
 			for _, run := range runs {
-				check(t, run())
+				require.NoError(t, run())
 			}
-			check(t, exchange(t, a, a, "localhost"))
+			require.NoError(t, exchange(t, a, a, "localhost"))
 		}},
 		{"before opening by the write route", nil, func(t *testing.T, _ []rxe.Link) {
 			// Each thread gets credentials of its own, and only the opener's serve.
@@ -88,21 +91,20 @@ func TestDroppingPrivileges(t *testing.T) {
 		}},
 		{"after opening by the write route", nil, func(t *testing.T, _ []rxe.Link) {
 			a, err := scm.Open("", byWrite)
-			check(t, err)
+			require.NoError(t, err)
 			runs := connectBoth(t, a)
 			dropPrivileges(t)
 			for _, run := range runs {
 				expect(t, run(), fs.ErrPermission, explanation...)
 			}
 			expect(t, exchange(t, a, a, "localhost"), fs.ErrPermission, explanation...)
-			if err := a.Close(); !errors.Is(err, fs.ErrPermission) {
-				t.Errorf("Close: %v", err)
-			}
+			assert.ErrorIs(t, a.Close(), fs.ErrPermission)
 		}},
 	})
 }
 
 func TestMemlock(t *testing.T) {
+	sameOnEveryKernel(t)
 	tooLow := func(limit int, errno error) func(*testing.T, []rxe.Link) {
 		return func(t *testing.T, _ []rxe.Link) {
 			words := []string{
@@ -115,15 +117,13 @@ func TestMemlock(t *testing.T) {
 				_, err := connect(t, a, a, "localhost")
 				expect(t, err, errno, words...)
 			}
-			if pinned := a.Stats().Objects.PinnedBytes; pinned != 0 {
-				t.Errorf("%d bytes stay pinned", pinned)
-			}
+			assert.Zero(t, a.Stats().Objects.PinnedBytes)
 
 			var raised unix.Rlimit
-			check(t, unix.Getrlimit(unix.RLIMIT_MEMLOCK, &raised))
+			require.NoError(t, unix.Getrlimit(unix.RLIMIT_MEMLOCK, &raised))
 			raised.Cur = raised.Max
-			check(t, unix.Setrlimit(unix.RLIMIT_MEMLOCK, &raised))
-			check(t, exchange(t, a, a, "localhost"))
+			require.NoError(t, unix.Setrlimit(unix.RLIMIT_MEMLOCK, &raised))
+			require.NoError(t, exchange(t, a, a, "localhost"))
 		}
 	}
 	withIPCLock := func(b *box) { b.attr.AmbientCaps = []uintptr{unix.CAP_IPC_LOCK} }
@@ -134,7 +134,7 @@ func TestMemlock(t *testing.T) {
 		{"used up", []fitting{asNobody, withMemlock(64 << 10)}, func(t *testing.T, _ []rxe.Link) {
 			pd := open(t, "", nil).PD()
 			_, err := pd.Register(make([]byte, 64<<10), 0)
-			check(t, err)
+			require.NoError(t, err)
 			_, err = pd.Register(make([]byte, 1), 0)
 			expect(t, err, unix.ENOMEM, "RLIMIT_MEMLOCK is 65536 bytes", "65536 are pinned")
 		}},

@@ -7,16 +7,17 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/purerdma/purerdma/test/rxe"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/purerdma/purerdma/test/fixture/device"
 	"github.com/purerdma/purerdma/uverbs"
 )
 
 func TestLibibverbsReportsTheSameAttributes(t *testing.T) {
-	link := rxe.Require(t)
+	link := device.Require(t)
 	out, err := exec.Command(requireProgram(t, "ibv_devinfo", "ibverbs-utils"), "-v", "-d", link.Name).CombinedOutput()
-	if err != nil {
-		t.Fatalf("%v\n%s", err, out)
-	}
+	require.NoError(t, err, "%v\n%s", err, out)
 	theirs := map[string]string{}
 	for line := range strings.Lines(string(out)) {
 		name, value, _ := strings.Cut(line, ":")
@@ -25,17 +26,15 @@ func TestLibibverbsReportsTheSameAttributes(t *testing.T) {
 
 	for _, route := range []uverbs.CommandRoute{uverbs.RouteIoctl, uverbs.RouteWrite} {
 		t.Run(route.String(), func(t *testing.T) {
-			rxe.CheckLeaks(t)
+			device.CheckLeaks(t)
 			ours, gids := devinfo(t, link.Name, route)
 			for name, value := range ours {
 				// A coded value is printed as "meaning (code)".
-				if theirs[name] != value && !strings.HasSuffix(theirs[name], " ("+value+")") && !strings.HasPrefix(theirs[name], value+" (") {
-					t.Errorf("%s is %q, and ibv_devinfo says %q", name, value, theirs[name])
-				}
+				assert.False(t, theirs[name] != value && !strings.HasSuffix(theirs[name], " ("+value+")") && !strings.HasPrefix(theirs[name], value+" ("), "%s is %q, and ibv_devinfo says %q", name, value, theirs[name])
 			}
-			if want := strings.Count(string(out), "GID["); gids != want || gids == 0 {
-				t.Errorf("%d GIDs, and ibv_devinfo has %d", gids, want)
-			}
+			want := strings.Count(string(out), "GID[")
+			assert.Equal(t, want, gids)
+			assert.NotZero(t, gids)
 		})
 	}
 }
@@ -43,18 +42,12 @@ func TestLibibverbsReportsTheSameAttributes(t *testing.T) {
 // devinfo returns our attributes as ibv_devinfo prints them, and the number of GIDs.
 func devinfo(t *testing.T, name string, route uverbs.CommandRoute) (map[string]string, int) {
 	dev, err := uverbs.Open(name, &uverbs.Config{CommandRoute: route})
-	if err != nil {
-		t.Fatal(err)
-	}
+	require.NoError(t, err)
 	defer dev.Close()
 	port, err := dev.Port(1)
-	if err != nil {
-		t.Fatal(err)
-	}
+	require.NoError(t, err)
 	gids, err := dev.GIDs(1)
-	if err != nil {
-		t.Fatal(err)
-	}
+	require.NoError(t, err)
 
 	a, f := dev.Attr(), fmt.Sprintf
 	guid := func(g uint64) string {

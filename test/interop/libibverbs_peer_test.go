@@ -9,7 +9,9 @@ import (
 	"net"
 	"testing"
 
-	"github.com/purerdma/purerdma/test/rxe"
+	"github.com/stretchr/testify/require"
+
+	"github.com/purerdma/purerdma/test/fixture/device"
 	"github.com/purerdma/purerdma/uverbs"
 )
 
@@ -57,26 +59,19 @@ type ibvPeer struct {
 	arrivals []uint32 // the QP of each receive that has not been taken
 }
 
-func (p *ibvPeer) ok(err error) {
-	p.t.Helper()
-	if err != nil {
-		p.t.Fatal(err)
-	}
-}
-
 // own closes the object when the test ends, unless making it failed.
 func (p *ibvPeer) own(object io.Closer, err error) {
 	p.t.Helper()
-	p.ok(err)
-	p.t.Cleanup(func() { p.ok(object.Close()) })
+	require.NoError(p.t, err)
+	p.t.Cleanup(func() { require.NoError(p.t, object.Close()) })
 }
 
-func newIBVPeer(t *testing.T, link rxe.Link, kind uverbs.QPType, qps int) *ibvPeer {
+func newIBVPeer(t *testing.T, link device.Link, kind uverbs.QPType, qps int) *ibvPeer {
 	p := &ibvPeer{t: t, psn: rand.Uint32N(1 << 24)}
 	dev, err := uverbs.Open(link.Name, nil)
 	p.own(dev, err)
 	gids, err := dev.GIDs(1)
-	p.ok(err)
+	require.NoError(p.t, err)
 	for _, entry := range gids {
 		if entry.GID.Addr() == link.Addr {
 			p.gid = entry
@@ -102,7 +97,7 @@ func newIBVPeer(t *testing.T, link rxe.Link, kind uverbs.QPType, qps int) *ibvPe
 		if kind == uverbs.UD {
 			guard = uverbs.AttrQKey
 		}
-		p.ok(qp.Modify(uverbs.QPAttr{State: uverbs.StateInit, Port: 1, QKey: ibvUDQKey},
+		require.NoError(p.t, qp.Modify(uverbs.QPAttr{State: uverbs.StateInit, Port: 1, QKey: ibvUDQKey},
 			uverbs.AttrState|uverbs.AttrPort|uverbs.AttrPKeyIndex|guard))
 		p.qps = append(p.qps, qp)
 		p.postReceive()
@@ -122,14 +117,14 @@ func (p *ibvPeer) exchange(conn net.Conn, server bool) {
 	}
 	write := func(b []byte) {
 		_, err := conn.Write(b)
-		p.ok(err)
+		require.NoError(p.t, err)
 	}
 	if !server {
 		write(ours)
 	}
 	for range slots {
 		far, err := readIBVAddress(conn)
-		p.ok(err)
+		require.NoError(p.t, err)
 		p.far = append(p.far, far)
 	}
 	for i, qp := range p.qps {
@@ -141,7 +136,7 @@ func (p *ibvPeer) exchange(conn net.Conn, server bool) {
 	}
 	write(ours)
 	_, err := io.ReadFull(conn, make([]byte, len("done\x00")))
-	p.ok(err)
+	require.NoError(p.t, err)
 }
 
 func (p *ibvPeer) connect(qp *uverbs.QP, far ibvAddress) {
@@ -159,14 +154,14 @@ func (p *ibvPeer) connect(qp *uverbs.QP, far ibvAddress) {
 		toRTS |= uverbs.AttrReadsOut | uverbs.AttrTimeout | uverbs.AttrRetries | uverbs.AttrRNRRetries
 	}
 	attr.State = uverbs.StateRTR
-	p.ok(qp.Modify(attr, toRTR))
+	require.NoError(p.t, qp.Modify(attr, toRTR))
 	attr.State = uverbs.StateRTS
-	p.ok(qp.Modify(attr, toRTS))
+	require.NoError(p.t, qp.Modify(attr, toRTS))
 }
 
 func (p *ibvPeer) sges(offset, length int) []uverbs.SGE {
 	sge, err := p.mr.SGE(offset, length)
-	p.ok(err)
+	require.NoError(p.t, err)
 	return []uverbs.SGE{sge}
 }
 
@@ -175,13 +170,13 @@ func (p *ibvPeer) postReceive() {
 	if p.srq != nil {
 		post = p.srq.PostRecv
 	}
-	p.ok(post(uverbs.RecvRequest{SGEs: p.sges(ibvMessageSize, p.skip+ibvMessageSize)}))
+	require.NoError(p.t, post(uverbs.RecvRequest{SGEs: p.sges(ibvMessageSize, p.skip+ibvMessageSize)}))
 }
 
 func (p *ibvPeer) complete(ctx context.Context) {
 	var c [1]uverbs.Completion
 	_, err := p.cq.Wait(ctx, uverbs.WaitAuto, c[:])
-	p.ok(err)
+	require.NoError(p.t, err)
 	switch {
 	case c[0].Status != uverbs.StatusSuccess:
 		p.t.Fatal(c[0].Status)
@@ -198,7 +193,7 @@ func (p *ibvPeer) complete(ctx context.Context) {
 // send returns once the message has left by the QP with that index.
 func (p *ibvPeer) send(ctx context.Context, index int, message []byte) {
 	copy(p.mr.Bytes(), message)
-	p.ok(p.qps[index].PostSend(uverbs.SendRequest{SGEs: p.sges(0, len(message)), AH: p.ah, QPN: p.far[index].qpn, QKey: ibvUDQKey}))
+	require.NoError(p.t, p.qps[index].PostSend(uverbs.SendRequest{SGEs: p.sges(0, len(message)), AH: p.ah, QPN: p.far[index].qpn, QKey: ibvUDQKey}))
 	for p.sends++; p.sends > 0; {
 		p.complete(ctx)
 	}

@@ -8,12 +8,14 @@ import (
 	"net"
 	"os/exec"
 	"strconv"
-	"strings"
 	"sync"
 	"testing"
 	"time"
 
-	"github.com/purerdma/purerdma/test/rxe"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/purerdma/purerdma/test/fixture/device"
 	"github.com/purerdma/purerdma/uverbs"
 )
 
@@ -31,23 +33,23 @@ func TestLibibverbsPingPong(t *testing.T) {
 	} {
 		for _, role := range []string{"server", "client"} {
 			t.Run(c.program+"/Go as "+role, func(t *testing.T) {
-				link := rxe.Require(t)
+				link := device.Require(t)
 				program := requireProgram(t, c.program, "ibverbs-utils")
-				rxe.CheckLeaks(t)
+				device.CheckLeaks(t)
 				newIBVPeer(t, link, c.kind, c.qps).playAgainst(program, link, role == "server")
 			})
 		}
 	}
 }
 
-func (p *ibvPeer) playAgainst(program string, link rxe.Link, server bool) {
+func (p *ibvPeer) playAgainst(program string, link device.Link, server bool) {
 	ctx, cancel := context.WithTimeout(p.t.Context(), time.Minute)
 	defer cancel()
 	deadline, _ := ctx.Deadline()
 	listener, err := net.ListenTCP("tcp", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)})
-	p.ok(err)
+	require.NoError(p.t, err)
 	defer listener.Close()
-	p.ok(listener.SetDeadline(deadline))
+	require.NoError(p.t, listener.SetDeadline(deadline))
 
 	cmd := exec.CommandContext(ctx, program, "-e", "-d", link.Name, "-g", strconv.Itoa(p.gid.Index),
 		"-p", strconv.Itoa(listener.Addr().(*net.TCPAddr).Port), "-s", strconv.Itoa(ibvMessageSize), "-n", strconv.Itoa(ibvIterations))
@@ -57,11 +59,11 @@ func (p *ibvPeer) playAgainst(program string, link rxe.Link, server bool) {
 	if server {
 		cmd.Args = append(cmd.Args, "127.0.0.1")
 	} else {
-		p.ok(listener.Close()) // it has only found a free port
+		require.NoError(p.t, listener.Close()) // it has only found a free port
 	}
 	var output bytes.Buffer
 	cmd.Stdout, cmd.Stderr = &output, &output
-	p.ok(cmd.Start())
+	require.NoError(p.t, cmd.Start())
 	wait := sync.OnceValue(cmd.Wait)
 	defer func() {
 		cancel()
@@ -79,20 +81,18 @@ func (p *ibvPeer) playAgainst(program string, link rxe.Link, server bool) {
 			conn, err = net.Dial("tcp", listener.Addr().String())
 		}
 	}
-	p.ok(err)
+	require.NoError(p.t, err)
 	defer conn.Close()
-	p.ok(conn.SetDeadline(deadline))
+	require.NoError(p.t, conn.SetDeadline(deadline))
 	p.exchange(conn, server)
 	p.rally(ctx, server)
 
-	p.ok(wait())
+	require.NoError(p.t, wait())
 	for _, want := range []string{
 		fmt.Sprintf("remote address: LID 0x0000, QPN 0x%06x, PSN 0x%06x", p.qps[0].Number(), p.psn),
 		fmt.Sprintf("\n%d iters in", ibvIterations),
 	} {
-		if !strings.Contains(output.String(), want) {
-			p.t.Errorf("the program did not print %q", want)
-		}
+		assert.Contains(p.t, output.String(), want)
 	}
 }
 
@@ -112,8 +112,8 @@ func (p *ibvPeer) rally(ctx context.Context, server bool) {
 		if i >= echoes {
 			continue
 		}
-		if got, qpn := p.receive(ctx, 1); !bytes.Equal(got, message) || qpn != p.qps[index].Number() {
-			p.t.Fatalf("echo %d starts %.16x on QP %d, want %.16x on QP %d", i, got, qpn, message, p.qps[index].Number())
-		}
+		got, qpn := p.receive(ctx, 1)
+		require.True(p.t, bytes.Equal(got, message), "echo %d starts %.16x on QP %d, want %.16x on QP %d", i, got, qpn, message, p.qps[index].Number())
+		require.Equal(p.t, p.qps[index].Number(), qpn)
 	}
 }

@@ -10,6 +10,7 @@ import (
 	"github.com/purerdma/purerdma/test/rxe"
 )
 
+// The C programs run through libmlx5 in test/model and test/mlx5.
 func TestMain(m *testing.M) { rxe.Main(m) }
 
 // requireProgram returns the path of one of Debian's programs. Without it the

@@ -7,14 +7,16 @@ import (
 	"net"
 	"os/exec"
 	"strconv"
-	"strings"
 	"syscall"
 	"testing"
 	"time"
 
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
 	"github.com/purerdma/purerdma/cma"
 	"github.com/purerdma/purerdma/test/fixture/cmtest"
-	"github.com/purerdma/purerdma/test/rxe"
+	"github.com/purerdma/purerdma/test/fixture/device"
 )
 
 // rdmacmRig is the Go end of a run of one of librdmacm's programs.
@@ -30,19 +32,19 @@ type rdmacmRig struct {
 
 // newRdmacmRig listens on port, which may be "0".
 func newRdmacmRig(t *testing.T, name, port string, ipv6 bool) *rdmacmRig {
-	link := rxe.Require(t)
+	link := cmtest.CMA.Require(t)
 	r := &rdmacmRig{t: t, ctx: cmtest.Context(t), program: requireProgram(t, name, "rdmacm-utils"), host: link.Addr.String()}
 	if ipv6 {
 		r.host = link.Addr6.String()
 	}
-	rxe.CheckLeaks(t)
+	device.CheckLeaks(t)
 	var err error
 	// The program's QP has to take the keep-alive writes too.
 	r.Adapter, err = cma.Open(link.Name, &cma.Config{KeepAlive: 20 * time.Millisecond})
-	cmtest.Check(t, err)
-	t.Cleanup(func() { cmtest.Check(t, r.Close()) })
+	require.NoError(t, err)
+	t.Cleanup(func() { require.NoError(t, r.Close()) })
 	r.listener, err = r.Listen(":" + port)
-	cmtest.Check(t, err)
+	require.NoError(t, err)
 	r.port = strconv.Itoa(r.listener.Addr().(*net.TCPAddr).Port)
 	return r
 }
@@ -53,7 +55,7 @@ func (r *rdmacmRig) start(args ...string) (finish func(texts ...string)) {
 	cmd := exec.CommandContext(r.ctx, r.program, args...)
 	var output, complaints bytes.Buffer
 	cmd.Stdout, cmd.Stderr = &output, &complaints
-	cmtest.Check(r.t, cmd.Start())
+	require.NoError(r.t, cmd.Start())
 	ctx, giveUp := context.WithCancel(r.ctx)
 	r.ctx = ctx
 	wait := cmtest.Go(func() (struct{}, error) {
@@ -72,11 +74,9 @@ func (r *rdmacmRig) start(args ...string) (finish func(texts ...string)) {
 	return func(texts ...string) {
 		r.t.Helper()
 		_, err := wait()
-		cmtest.Check(r.t, err)
+		require.NoError(r.t, err)
 		for _, text := range texts {
-			if !strings.Contains(output.String(), text) {
-				r.t.Errorf("the program did not print %q", text)
-			}
+			assert.Contains(r.t, output.String(), text)
 		}
 	}
 }
@@ -84,7 +84,7 @@ func (r *rdmacmRig) start(args ...string) (finish func(texts ...string)) {
 func (r *rdmacmRig) next() *cma.Request {
 	r.t.Helper()
 	req, err := r.listener.Next(r.ctx)
-	cmtest.Check(r.t, err)
+	require.NoError(r.t, err)
 	return req
 }
 
@@ -94,7 +94,7 @@ func dialOnceListening[T any](r *rdmacmRig, dial func(address string) (T, error)
 	for {
 		made, err := dial(net.JoinHostPort(r.host, r.port))
 		if !errors.Is(err, syscall.ECONNREFUSED) {
-			cmtest.Check(r.t, err)
+			require.NoError(r.t, err)
 			return made
 		}
 		time.Sleep(50 * time.Millisecond)

@@ -8,8 +8,11 @@ import (
 	"strconv"
 	"testing"
 
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
 	"github.com/purerdma/purerdma/rc"
-	"github.com/purerdma/purerdma/test/fixture/cmtest"
+	"github.com/purerdma/purerdma/test/fixture/device"
 )
 
 // In each round the client tells of a source, which the server reads, and then of
@@ -23,7 +26,10 @@ const (
 
 func eachFamily(t *testing.T, test func(t *testing.T, ipv6 bool)) {
 	t.Run("IPv4", func(t *testing.T) { test(t, false) })
-	t.Run("IPv6", func(t *testing.T) { test(t, true) })
+	t.Run("IPv6", func(t *testing.T) {
+		device.OneKernel(t, "IPv4 runs on each")
+		test(t, true)
+	})
 }
 
 // rpingText returns what rping's client sends in a round.
@@ -40,9 +46,8 @@ func (r *rdmacmRig) recvRping(ep *rc.Endpoint) []byte {
 	r.t.Helper()
 	message := make([]byte, 64)
 	n, err := ep.Recv(r.ctx, message)
-	if err != nil || n != rpingMessageSize {
-		r.t.Fatalf("received %d bytes: %v", n, err)
-	}
+	require.NoError(r.t, err)
+	require.Equal(r.t, rpingMessageSize, n)
 	return message
 }
 
@@ -52,29 +57,26 @@ func TestRpingDialsGo(t *testing.T) {
 		// With -V it fails unless the sink equals the source.
 		finish := r.start("-c", "-V", "-v", "-a", r.host, "-p", r.port, "-C", strconv.Itoa(rpingRounds), "-S", strconv.Itoa(rpingSize))
 		ep, err := r.next().Accept(r.ctx, nil, nil)
-		cmtest.Check(t, err)
+		require.NoError(t, err)
 		region, err := ep.Register(make([]byte, rpingSize))
-		cmtest.Check(t, err)
+		require.NoError(t, err)
 		buf, be := region.Buffer(), binary.BigEndian
 		for round := range rpingRounds {
 			for _, access := range []rc.Access{rc.RemoteRead, rc.RemoteWrite} {
 				told := r.recvRping(ep)
 				remote, err := rc.NewRemote(be.Uint64(told), be.Uint32(told[8:]), int(be.Uint32(told[12:])), access)
-				cmtest.Check(t, err)
+				require.NoError(t, err)
 				transfer := ep.Read
 				if access == rc.RemoteWrite {
 					transfer = ep.Write
 				}
-				cmtest.Check(t, transfer(r.ctx, buf, remote, 0))
-				cmtest.Check(t, ep.Send(r.ctx, make([]byte, rpingMessageSize)))
+				require.NoError(t, transfer(r.ctx, buf, remote, 0))
+				require.NoError(t, ep.Send(r.ctx, make([]byte, rpingMessageSize)))
 			}
-			if !bytes.Equal(buf.Bytes(), rpingText(round)) {
-				t.Fatalf("round %d read %q", round, buf.Bytes())
-			}
+			require.True(t, bytes.Equal(buf.Bytes(), rpingText(round)), "round %d read %q", round, buf.Bytes())
 		}
-		if _, err := ep.Recv(r.ctx, nil); err != io.EOF {
-			t.Errorf("after the last round: %v", err)
-		}
+		_, err = ep.Recv(r.ctx, nil)
+		assert.Same(t, io.EOF, err)
 		finish(fmt.Sprintf("ping data: rdma-ping-%d: ", rpingRounds-1))
 	})
 }
@@ -82,26 +84,24 @@ func TestRpingDialsGo(t *testing.T) {
 func TestGoDialsRping(t *testing.T) {
 	eachFamily(t, func(t *testing.T, ipv6 bool) {
 		r := newRdmacmRig(t, "rping", "0", ipv6)
-		cmtest.Check(t, r.listener.Close())
+		require.NoError(t, r.listener.Close())
 		finish := r.start("-s", "-V", "-v", "-a", r.host, "-p", r.port, "-S", strconv.Itoa(rpingSize))
 		ep := dialOnceListening(r, func(address string) (*rc.Endpoint, error) { return r.Dial(r.ctx, address, nil, nil) })
 		source, sink, be := make([]byte, rpingSize), make([]byte, rpingSize), binary.BigEndian
 		readable, err := ep.Share(source, rc.RemoteRead)
-		cmtest.Check(t, err)
+		require.NoError(t, err)
 		writable, err := ep.Share(sink, rc.RemoteWrite)
-		cmtest.Check(t, err)
+		require.NoError(t, err)
 		for round := range rpingRounds {
 			copy(source, rpingText(round))
 			for _, remote := range []rc.Remote{readable.Remote(), writable.Remote()} {
 				message := be.AppendUint32(be.AppendUint64(nil, remote.Addr()), remote.Key())
-				cmtest.Check(t, ep.Send(r.ctx, be.AppendUint32(message, rpingSize)))
+				require.NoError(t, ep.Send(r.ctx, be.AppendUint32(message, rpingSize)))
 				r.recvRping(ep)
 			}
-			if !bytes.Equal(sink, source) {
-				t.Fatalf("round %d wrote %q", round, sink)
-			}
+			require.True(t, bytes.Equal(sink, source), "round %d wrote %q", round, sink)
 		}
-		cmtest.Check(t, ep.Close())
+		require.NoError(t, ep.Close())
 		finish("server ping data: " + string(rpingText(rpingRounds - 1)[:rpingSize-1]))
 	})
 }

@@ -8,6 +8,8 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/stretchr/testify/require"
+
 	"github.com/purerdma/purerdma/test/rxe"
 )
 
@@ -42,8 +44,6 @@ func buildBesideTest(name string, build func(output string) *exec.Cmd) (string, 
 func builtProgram(t *testing.T, name string) string {
 	t.Helper()
 	path := os.Getenv(builtEnv(name))
-	if !filepath.IsAbs(path) {
-		t.Fatalf("%s was not built on the host: %s", name, path)
-	}
+	require.True(t, filepath.IsAbs(path), "%s was not built on the host: %s", name, path)
 	return path
 }

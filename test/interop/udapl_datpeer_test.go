@@ -10,9 +10,11 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/stretchr/testify/require"
+
 	"github.com/purerdma/purerdma/scm"
 	"github.com/purerdma/purerdma/test/fixture/cmtest"
-	"github.com/purerdma/purerdma/test/rxe"
+	"github.com/purerdma/purerdma/test/fixture/device"
 )
 
 //go:embed testdata/datpeer.c
@@ -29,12 +31,12 @@ func init() {
 // A datpeer is testdata/datpeer.c, running on uDAPL's scm provider.
 type datpeer struct {
 	t *testing.T
-	*rxe.Process
+	*device.Process
 }
 
 func startDatpeer(t *testing.T, settings ...string) datpeer {
 	t.Helper()
-	rxe.Require(t)
+	device.Require(t)
 	requireProgram(t, "gcc", "gcc")
 	requireProgram(t, "dtestcm", "dapl2-utils, with libdapl-dev")
 	return datpeer{t, startUDAPL(t, append(settings, builtProgram(t, "datpeer"), cmtest.SCM.Name)...)}
@@ -44,7 +46,7 @@ func startDatpeer(t *testing.T, settings ...string) datpeer {
 func (p datpeer) do(format string, args ...any) string {
 	p.t.Helper()
 	_, err := fmt.Fprintf(p, format+"\n", args...)
-	cmtest.Check(p.t, err)
+	require.NoError(p.t, err)
 	return p.ReadLine()
 }
 
@@ -52,11 +54,9 @@ func (p datpeer) do(format string, args ...any) string {
 func (p datpeer) ask(command, label string) []byte {
 	p.t.Helper()
 	got, text, _ := strings.Cut(p.do("%s", command), " ")
-	if got != label {
-		p.t.Fatalf("uDAPL's %s is %q, want %q", command, got, label)
-	}
+	require.Equal(p.t, label, got, "uDAPL's %s is %q, want %q", command, got, label)
 	data, err := hex.DecodeString(text)
-	cmtest.Check(p.t, err)
+	require.NoError(p.t, err)
 	return data
 }
 
@@ -76,14 +76,14 @@ func (p datpeer) listen() string {
 	p.t.Helper()
 	const qualifier = 22000
 	p.do("listen %d", qualifier)
-	return qualifierAddress(cmtest.SCM, rxe.Require(p.t), qualifier)
+	return qualifierAddress(cmtest.SCM, device.Require(p.t), qualifier)
 }
 
 // connect starts to connect a new endpoint, "rc" or "ud", to a TCP address.
 func (p datpeer) connect(kind, address string, privateData []byte) {
 	p.t.Helper()
 	to, err := netip.ParseAddrPort(address)
-	cmtest.Check(p.t, err)
+	require.NoError(p.t, err)
 	p.do("%s", kind)
 	p.do("connect %d %v %x", to.Port()-scmPortOffset, to.Addr(), privateData)
 }

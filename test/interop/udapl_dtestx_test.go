@@ -7,9 +7,12 @@ import (
 	"sync"
 	"testing"
 
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
 	"github.com/purerdma/purerdma/rc"
 	"github.com/purerdma/purerdma/test/fixture/cmtest"
-	"github.com/purerdma/purerdma/test/rxe"
+	"github.com/purerdma/purerdma/test/fixture/device"
 )
 
 const (
@@ -43,7 +46,8 @@ func udaplImm(imm uint32) uint32 {
 // eachAtOnce is cmtest.Each with the managers side by side, since dtestx sleeps
 // for six seconds.
 func eachAtOnce(t *testing.T, test func(*testing.T, cmtest.Manager)) {
-	rxe.CheckLeaks(t)
+	device.OneKernel(t, "dtestx sleeps")
+	device.CheckLeaks(t)
 	var running sync.WaitGroup
 	for _, m := range cmtest.Managers {
 		running.Go(func() { t.Run(m.Name, func(t *testing.T) { test(t, m) }) })
@@ -55,13 +59,13 @@ func TestDtestxDialsGo(t *testing.T) {
 	eachAtOnce(t, func(t *testing.T, m cmtest.Manager) {
 		host, ctx := m.NewHost(t), cmtest.Context(t)
 		l, err := host.Listen(qualifierAddress(m, host.Link, dtestxQualifier))
-		cmtest.Check(t, err)
+		require.NoError(t, err)
 		d := startDtestClient(t, "dtestx", m, "-v")
 		req, err := l.Next(ctx)
-		cmtest.Check(t, err)
+		require.NoError(t, err)
 		checkDtestxPrivateData(t, req.PrivateData())
 		ep, err := req.Accept(ctx, dtestxPrivateData, nil)
-		cmtest.Check(t, err)
+		require.NoError(t, err)
 		playDtestx(ctx, t, d, ep, dtestxServer, dtestxClient)
 	})
 }
@@ -76,7 +80,7 @@ func TestGoDialsDtestx(t *testing.T) {
 		d := startDtestServer(t, "dtestx", m, "-v")
 		d.await("dat_psp_create success")
 		ep, err := dial(ctx, qualifierAddress(m, host.Link, dtestxQualifier), dtestxPrivateData, nil)
-		cmtest.Check(t, err)
+		require.NoError(t, err)
 		checkDtestxPrivateData(t, ep.PrivateData())
 		playDtestx(ctx, t, d, ep, dtestxClient, dtestxServer)
 	})
@@ -94,33 +98,33 @@ func playDtestx(ctx context.Context, t *testing.T, d *dtest, ep *rc.Endpoint, ou
 	shared := make([]byte, dtestxBufferSize)
 	remote := swapDtestxHandles(ctx, t, ep, shared)
 	scratch, err := ep.Register(make([]byte, dtestxBufferSize))
-	cmtest.Check(t, err)
+	require.NoError(t, err)
 	word, err := scratch.Slice(0, 8)
-	cmtest.Check(t, err)
+	require.NoError(t, err)
 	awaitTheirs := func(want uint64) {
 		cmtest.Eventually(t, "dtestx sets its word", func() bool {
-			cmtest.Check(t, ep.Read(ctx, word, remote, 0))
+			require.NoError(t, ep.Read(ctx, word, remote, 0))
 			return binary.NativeEndian.Uint64(word.Bytes()) == want
 		})
 	}
 	checkWord := func(what string, got, want uint64) {
-		if got != want {
-			t.Errorf("%s is %#x, want %#x", what, got, want)
-		}
+		assert.Equal(t, want, got, "%s is %#x, want %#x", what, got, want)
 	}
 
 	m, err := ep.RecvMessage(ctx, nil)
-	cmtest.Check(t, err)
-	if !m.IsWrite || !m.HasImm || m.Imm != udaplImm(theirs.imm) || m.Written != len(shared) || !bytes.HasPrefix(shared, []byte(theirs.text+"\x00")) {
-		t.Fatalf("dtestx's write came as %+v, with %q", m, shared)
-	}
+	require.NoError(t, err)
+	require.True(t, m.IsWrite, "dtestx's write came as %+v, with %q", m, shared)
+	require.True(t, m.HasImm, "dtestx's write came as %+v, with %q", m, shared)
+	require.Equal(t, udaplImm(theirs.imm), m.Imm)
+	require.Equal(t, len(shared), m.Written)
+	require.True(t, bytes.HasPrefix(shared, []byte(theirs.text+"\x00")), "dtestx's write came as %+v, with %q", m, shared)
 	binary.NativeEndian.PutUint64(shared, ours.beforeSwap)
 	copy(scratch.Buffer().Bytes(), "written by Go")
-	cmtest.Check(t, ep.WriteImm(ctx, scratch.Buffer(), remote, 0, udaplImm(ours.imm)))
+	require.NoError(t, ep.WriteImm(ctx, scratch.Buffer(), remote, 0, udaplImm(ours.imm)))
 
 	awaitTheirs(theirs.beforeSwap)
 	old, err := ep.CompareSwap(ctx, remote, 0, ours.compare, ours.swap)
-	cmtest.Check(t, err)
+	require.NoError(t, err)
 	checkWord("the word that CompareSwap found", old, theirs.beforeSwap)
 	want := ours.beforeSwap
 	if theirs.compare == want {
@@ -133,7 +137,7 @@ func playDtestx(ctx context.Context, t *testing.T, d *dtest, ep *rc.Endpoint, ou
 	awaitTheirs(theirs.beforeAdd)
 	for i := range uint64(2) {
 		old, err := ep.FetchAdd(ctx, remote, 0, ours.addend)
-		cmtest.Check(t, err)
+		require.NoError(t, err)
 		checkWord("the word that FetchAdd found", old, theirs.beforeAdd+i*ours.addend)
 	}
 	checkDisconnected(ctx, t, ep)
@@ -151,17 +155,17 @@ func swapDtestxHandles(ctx context.Context, t *testing.T, ep *rc.Endpoint, buf [
 	}
 	const access = rc.RemoteRead | rc.RemoteWrite | rc.RemoteAtomic
 	grant, err := ep.Share(buf, access)
-	cmtest.Check(t, err)
+	require.NoError(t, err)
 	message, err := binary.Append(nil, binary.BigEndian, triplet{grant.Remote().Addr(), uint32(len(buf)), grant.Remote().Key()})
-	cmtest.Check(t, err)
-	cmtest.Check(t, ep.Send(ctx, message))
+	require.NoError(t, err)
+	require.NoError(t, ep.Send(ctx, message))
 
 	var told triplet
 	n, err := ep.Recv(ctx, message)
-	cmtest.Check(t, err)
+	require.NoError(t, err)
 	_, err = binary.Decode(message[:n], binary.BigEndian, &told)
-	cmtest.Check(t, err)
+	require.NoError(t, err)
 	remote, err := rc.NewRemote(told.Addr, told.Key, int(told.Length), access)
-	cmtest.Check(t, err)
+	require.NoError(t, err)
 	return remote
 }

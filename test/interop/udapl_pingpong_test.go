@@ -7,39 +7,39 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
 	"github.com/purerdma/purerdma/test/fixture/cmtest"
-	"github.com/purerdma/purerdma/test/rxe"
+	"github.com/purerdma/purerdma/test/fixture/device"
 )
 
 var pingpong = cmtest.BuildProgram("cmd/scm-pingpong")
 
-func startPingpong(t *testing.T, link rxe.Link, args ...string) *rxe.Process {
+func startPingpong(t *testing.T, link device.Link, args ...string) *device.Process {
 	t.Helper()
 	command := []string{pingpong, "--json", "-d", link.Name}
-	return rxe.Start(t, "exec", append(command, args...)...)
+	return device.Start(t, "exec", append(command, args...)...)
 }
 
 // checkPingpongEnd waits for a run that went well, and returns whether it
 // says that it verified the payloads.
-func checkPingpongEnd(t *testing.T, p *rxe.Process, iterations int) bool {
+func checkPingpongEnd(t *testing.T, p *device.Process, iterations int) bool {
 	t.Helper()
-	if status := p.Wait(); status != 0 {
-		t.Fatalf("scm-pingpong ended with status %d", status)
-	}
+	require.Zero(t, p.Wait())
 	var result struct {
 		Iters    int
 		Verified bool
 	}
-	cmtest.Check(t, json.NewDecoder(p).Decode(&result))
-	if result.Iters != iterations {
-		t.Errorf("scm-pingpong counted %d iterations, want %d", result.Iters, iterations)
-	}
+	require.NoError(t, json.NewDecoder(p).Decode(&result))
+	assert.Equal(t, iterations, result.Iters)
 	return result.Verified
 }
 
 func TestPingpongEchoesToUDAPL(t *testing.T) {
-	link := rxe.Require(t)
-	rxe.CheckLeaks(t)
+	device.OneKernel(t, "it tests the handshake")
+	link := device.Require(t)
+	device.CheckLeaks(t)
 	const port = "24000"
 	p, server := startDatpeer(t), startPingpong(t, link, "-p", port)
 	cmtest.Eventually(t, "scm-pingpong listens", func() bool { return strings.Contains(server.Stderr(), "listening on") })
@@ -58,8 +58,9 @@ func TestPingpongEchoesToUDAPL(t *testing.T) {
 }
 
 func TestUDAPLEchoesToPingpong(t *testing.T) {
-	link := rxe.Require(t)
-	rxe.CheckLeaks(t)
+	device.OneKernel(t, "it tests the handshake")
+	link := device.Require(t)
+	device.CheckLeaks(t)
 	const defaultIterations = 1000
 	p := startDatpeer(t)
 	client := startPingpong(t, link, "-g", "0", "--timeout", cmtest.Patience.String(), p.listen())
@@ -68,11 +69,7 @@ func TestUDAPLEchoesToPingpong(t *testing.T) {
 	p.ask("request", "rc")
 	p.do("accept")
 	p.ask("event", "established")
-	if got := p.do("echo"); got != strconv.Itoa(defaultIterations) {
-		t.Errorf("uDAPL echoed %s messages, want %d", got, defaultIterations)
-	}
+	assert.Equal(t, strconv.Itoa(defaultIterations), p.do("echo"))
 	p.ask("event", "disconnected")
-	if !checkPingpongEnd(t, client, defaultIterations) {
-		t.Error("scm-pingpong did not verify the echoes")
-	}
+	assert.True(t, checkPingpongEnd(t, client, defaultIterations), "scm-pingpong did not verify the echoes")
 }

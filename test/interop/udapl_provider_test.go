@@ -17,15 +17,18 @@ import (
 	"testing"
 	"time"
 
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
 	"github.com/purerdma/purerdma/rc"
 	"github.com/purerdma/purerdma/scm"
 	"github.com/purerdma/purerdma/test/fixture/cmtest"
-	"github.com/purerdma/purerdma/test/rxe"
+	"github.com/purerdma/purerdma/test/fixture/device"
 )
 
 // The role becomes the command in its arguments, which so has a cgroup of its own.
 func init() {
-	rxe.RegisterRole("exec", func(_ rxe.Link, args []string) error {
+	device.RegisterRole("exec", func(_ device.Link, args []string) error {
 		path, err := exec.LookPath(args[0])
 		if err != nil {
 			return err
@@ -36,19 +39,19 @@ func init() {
 
 // startUDAPL runs a command, which settings of the form NAME=value may precede.
 // uDAPL's providers are named after the managers that they talk to.
-func startUDAPL(t *testing.T, command ...string) *rxe.Process {
+func startUDAPL(t *testing.T, command ...string) *device.Process {
 	t.Helper()
-	link, conf := rxe.Require(t), filepath.Join(t.TempDir(), "dat.conf")
+	link, conf := device.Require(t), filepath.Join(t.TempDir(), "dat.conf")
 	const line = "%s u2.0 nonthreadsafe default %s dapl.2.0 \"%s\" \"\"\n"
 	providers := fmt.Sprintf(line+line, "scm", "libdaploscm.so.2", link.Name+" 1", "cma", "libdaplofa.so.2", link.Netdev+" 0")
-	cmtest.Check(t, os.WriteFile(conf, []byte(providers), 0o600))
-	return rxe.Start(t, "exec", append([]string{"env", "DAT_OVERRIDE=" + conf, "DAPL_SCM_NETDEV=" + link.Netdev}, command...)...)
+	require.NoError(t, os.WriteFile(conf, []byte(providers), 0o600))
+	return device.Start(t, "exec", append([]string{"env", "DAT_OVERRIDE=" + conf, "DAPL_SCM_NETDEV=" + link.Netdev}, command...)...)
 }
 
 // scmPortOffset is what uDAPL's scm provider adds to a qualifier to get a port.
 const scmPortOffset = 1000
 
-func qualifierAddress(m cmtest.Manager, link rxe.Link, qualifier int) string {
+func qualifierAddress(m cmtest.Manager, link device.Link, qualifier int) string {
 	if m.Name == cmtest.SCM.Name {
 		qualifier += scmPortOffset
 	}
@@ -58,24 +61,23 @@ func qualifierAddress(m cmtest.Manager, link rxe.Link, qualifier int) string {
 // openForUDAPL opens an scm adapter that can dial uDAPL.
 func openForUDAPL(t *testing.T) *scm.Adapter {
 	t.Helper()
-	a, err := scm.Open(rxe.Require(t).Name, &scm.Config{GIDIndex: new(0)})
-	cmtest.Check(t, err)
-	t.Cleanup(func() { cmtest.Check(t, a.Close()) })
+	a, err := scm.Open(device.Require(t).Name, &scm.Config{GIDIndex: new(0)})
+	require.NoError(t, err)
+	t.Cleanup(func() { require.NoError(t, a.Close()) })
 	return a
 }
 
 func checkDisconnected(ctx context.Context, t *testing.T, ep *rc.Endpoint) {
 	t.Helper()
-	if _, err := ep.Recv(ctx, nil); err != io.EOF {
-		t.Fatalf("Recv returned %v after uDAPL's disconnect, want io.EOF", err)
-	}
-	cmtest.Check(t, ep.Close())
+	_, err := ep.Recv(ctx, nil)
+	require.Same(t, io.EOF, err)
+	require.NoError(t, ep.Close())
 }
 
 // A dtest is one of uDAPL's own test programs, running.
 type dtest struct {
 	t       *testing.T
-	process *rxe.Process
+	process *device.Process
 	output  strings.Builder
 }
 
@@ -106,14 +108,12 @@ func (d *dtest) checkEnd(texts ...string) {
 	d.t.Helper()
 	status := d.process.Wait()
 	_, err := io.Copy(&d.output, d.process)
-	cmtest.Check(d.t, err)
-	if status != 0 || d.process.Stderr() != "" || strings.Contains(d.output.String(), "ERR") {
-		d.t.Errorf("the program complained, and its status is %d", status)
-	}
+	require.NoError(d.t, err)
+	assert.Zero(d.t, status)
+	assert.Empty(d.t, d.process.Stderr())
+	assert.NotContains(d.t, d.output.String(), "ERR")
 	for _, text := range texts {
-		if !strings.Contains(d.output.String(), text) {
-			d.t.Errorf("the program did not print %q", text)
-		}
+		assert.Contains(d.t, d.output.String(), text)
 	}
 }
 
@@ -126,7 +126,7 @@ const (
 
 var dtestPortInUse sync.Mutex
 
-func dtestAddress(link rxe.Link, m cmtest.Manager) []byte {
+func dtestAddress(link device.Link, m cmtest.Manager) []byte {
 	text := make([]byte, dtestAddressSize)
 	copy(text, fmt.Sprintf("0000:00000000:00000000:%08x:%s", binary.NativeEndian.Uint32(link.Addr.AsSlice()), m.Name))
 	return text
@@ -136,10 +136,9 @@ func checkDtestAddress(t *testing.T, conn net.Conn, want []byte) {
 	t.Helper()
 	got := make([]byte, dtestAddressSize)
 	_, err := io.ReadFull(conn, got)
-	cmtest.Check(t, err)
-	if text := want[:bytes.IndexByte(want, 0)+1]; !bytes.HasPrefix(got, text) {
-		t.Fatalf("the program's address is %q, want %q", got, text)
-	}
+	require.NoError(t, err)
+	text := want[:bytes.IndexByte(want, 0)+1]
+	require.True(t, bytes.HasPrefix(got, text), "the program's address is %q, want %q", got, text)
 }
 
 // startDtestServer starts a program as the server, and takes its address.
@@ -147,7 +146,7 @@ func startDtestServer(t *testing.T, name string, m cmtest.Manager, args ...strin
 	t.Helper()
 	dtestPortInUse.Lock()
 	defer dtestPortInUse.Unlock()
-	link, d := rxe.Require(t), startDtest(t, name, m, append(args, "-s")...)
+	link, d := device.Require(t), startDtest(t, name, m, append(args, "-s")...)
 	d.await("waiting")
 	var conn net.Conn
 	cmtest.Eventually(t, name+" listens", func() bool {
@@ -156,11 +155,11 @@ func startDtestServer(t *testing.T, name string, m cmtest.Manager, args ...strin
 		return err == nil
 	})
 	defer conn.Close()
-	cmtest.Check(t, conn.SetDeadline(time.Now().Add(cmtest.Patience)))
+	require.NoError(t, conn.SetDeadline(time.Now().Add(cmtest.Patience)))
 	checkDtestAddress(t, conn, dtestAddress(link, m))
 	if name == "dtestx" {
 		_, err := conn.Write(dtestAddress(link, m))
-		cmtest.Check(t, err)
+		require.NoError(t, err)
 	}
 	return d
 }
@@ -170,18 +169,18 @@ func startDtestClient(t *testing.T, name string, m cmtest.Manager, args ...strin
 	t.Helper()
 	dtestPortInUse.Lock()
 	defer dtestPortInUse.Unlock()
-	link := rxe.Require(t)
+	link := device.Require(t)
 	l, err := net.ListenTCP("tcp", net.TCPAddrFromAddrPort(netip.AddrPortFrom(link.Addr, dtestPort)))
-	cmtest.Check(t, err)
+	require.NoError(t, err)
 	defer l.Close()
-	cmtest.Check(t, l.SetDeadline(time.Now().Add(cmtest.Patience)))
+	require.NoError(t, l.SetDeadline(time.Now().Add(cmtest.Patience)))
 	d := startDtest(t, name, m, append(args, "-h", link.Addr.String())...)
 	conn, err := l.Accept()
-	cmtest.Check(t, err)
+	require.NoError(t, err)
 	defer conn.Close()
-	cmtest.Check(t, conn.SetDeadline(time.Now().Add(cmtest.Patience)))
+	require.NoError(t, conn.SetDeadline(time.Now().Add(cmtest.Patience)))
 	_, err = conn.Write(dtestAddress(link, m))
-	cmtest.Check(t, err)
+	require.NoError(t, err)
 	if name == "dtestx" {
 		checkDtestAddress(t, conn, dtestAddress(link, m))
 	}
@@ -199,7 +198,5 @@ func counting(first byte, n int) []byte {
 
 func checkBytes(t *testing.T, what string, got, want []byte) {
 	t.Helper()
-	if !bytes.Equal(got, want) {
-		t.Fatalf("%s is %x, want %x", what, got, want)
-	}
+	require.True(t, bytes.Equal(got, want), "%s is %x, want %x", what, got, want)
 }

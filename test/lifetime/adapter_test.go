@@ -7,8 +7,12 @@ import (
 	"net"
 	"testing"
 
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
 	"github.com/purerdma/purerdma/rc"
 	"github.com/purerdma/purerdma/test/fixture/cmtest"
+	"github.com/purerdma/purerdma/test/fixture/device"
 	"github.com/purerdma/purerdma/test/rxe"
 )
 
@@ -32,18 +36,22 @@ func scoped(t testing.TB, f func(t testing.TB)) {
 
 func TestAdapterCyclesLeaveTheLinkFreeToDelete(t *testing.T) {
 	cmtest.Each(t, func(t *testing.T, m cmtest.Manager) {
-		link := rxe.NewLink(t, nil)
-		cycles := cmtest.Scale(12, 1000)
+		link, deleteDevice := device.Require(t), func() error { return nil }
+		if !device.OnModel() {
+			extra := rxe.NewLink(t, nil)
+			link, deleteDevice = extra.Link, extra.DeleteDevice
+		}
+		cycles := cmtest.Rounds(4, 12, 1000)
 		t.Run("cycles", func(t *testing.T) {
-			rxe.CheckLeaks(t) // while the device, and so its counts, still exist
+			device.CheckLeaks(t) // while the device, and so its counts, still exist
 			for i := 0; i < cycles && !t.Failed(); i++ {
 				scoped(t, func(cycle testing.TB) {
-					h := m.NewHostOn(cycle, link.Link, link.Addr, patient)
+					h := m.NewHostOn(cycle, link, link.Addr, patient)
 					var woken func()
 					if i%2 == 1 {
 						woken = keepBusy(t, cycle, h)
 					}
-					check(t, h.Close())
+					require.NoError(t, h.Close())
 					wantEmpty(t, h)
 					if woken != nil {
 						woken()
@@ -52,7 +60,7 @@ func TestAdapterCyclesLeaveTheLinkFreeToDelete(t *testing.T) {
 			}
 		})
 		// The kernel blocks this for as long as anything holds the device.
-		check(t, link.DeleteDevice())
+		require.NoError(t, deleteDevice())
 		t.Logf("%d cycles, %d of them closed while busy", cycles, cycles/2)
 	})
 }
@@ -64,12 +72,12 @@ func keepBusy(t *testing.T, cycle testing.TB, h *cmtest.Host) (woken func()) {
 	side := cmtest.NewSide(t, h)
 	dialer, _ := h.Pair(cycle, nil, &rc.Config{PrivatePD: true})
 	_, err := dialer.Share(make([]byte, 64), rc.RemoteWrite)
-	check(t, err)
+	require.NoError(t, err)
 	h.Introduce(cycle, side.Datagrams, side.Datagrams)
 	streams, err := h.ListenStream(cmtest.AnyPort(h.Link.Addr), nil)
-	check(t, err)
+	require.NoError(t, err)
 	conn, err := side.Call(ctx, cmtest.Stream, streams.Addr().String(), nil) // and nobody accepts it
-	check(t, err)
+	require.NoError(t, err)
 
 	blocked := map[string]func() (int, error){}
 	block := func(name string, f func() error) { blocked[name] = cmtest.Go(func() (int, error) { return 0, f() }) }
@@ -77,7 +85,7 @@ func keepBusy(t *testing.T, cycle testing.TB, h *cmtest.Host) (woken func()) {
 	for _, transport := range handshakes {
 		block(fmt.Sprint("a dial for ", transport), func() error { return second(side.Call(ctx, transport, h.Address, nil)) })
 		req, err := h.Listener.Next(ctx)
-		check(t, err)
+		require.NoError(t, err)
 		unanswered = append(unanswered, req)
 	}
 	block("Next", func() error { return second(h.Listener.Next(ctx)) })
@@ -86,12 +94,12 @@ func keepBusy(t *testing.T, cycle testing.TB, h *cmtest.Host) (woken func()) {
 	block("Read", func() error { return peerOrClosed(second(conn.Read(make([]byte, 1)))) })
 	return func() {
 		for name, wait := range blocked {
-			wantClosed(t, name, second(wait()))
+			assert.ErrorIs(t, second(wait()), net.ErrClosed, name)
 		}
 		for _, req := range unanswered {
-			wantClosed(t, "a late answer", second(side.Answer(ctx, req)))
+			assert.ErrorIs(t, second(side.Answer(ctx, req)), net.ErrClosed, "a late answer")
 		}
-		wantClosed(t, "Accept", second(streams.Accept()))
+		assert.ErrorIs(t, second(streams.Accept()), net.ErrClosed, "Accept")
 	}
 }
 
@@ -107,41 +115,41 @@ func peerOrClosed(err error) error {
 }
 
 func TestAdapterFreesWhatTheUserLeftOnItsPD(t *testing.T) {
-	cmtest.Each(t, func(t *testing.T, m cmtest.Manager) {
-		rxe.CheckLeaks(t, rxe.AllowOpenAtClose())
+	cmtest.EachOnce(t, func(t *testing.T, m cmtest.Manager) {
+		device.CheckLeaks(t, device.AllowOpenAtClose())
 		h := newHost(t, m)
 		region, err := rc.Register(h.PD(), make([]byte, 64))
-		check(t, err)
+		require.NoError(t, err)
 		grant, err := rc.Share(h.PD(), make([]byte, 64), rc.RemoteRead)
-		check(t, err)
+		require.NoError(t, err)
 		p, err := rc.Prepare(h.PD(), h.Port(), nil)
-		check(t, err)
-		check(t, h.Close())
+		require.NoError(t, err)
+		require.NoError(t, h.Close())
 		wantEmpty(t, h)
-		wantClosed(t, "Connect", second(p.Connect(rc.Peer{})))
-		check(t, errors.Join(region.Close(), grant.Revoke(), p.Close()))
+		assert.ErrorIs(t, second(p.Connect(rc.Peer{})), net.ErrClosed, "Connect")
+		require.NoError(t, errors.Join(region.Close(), grant.Revoke(), p.Close()))
 	})
 }
 
 func TestDeviceClosedUnderItsAdapterGivesErrors(t *testing.T) {
-	cmtest.Each(t, func(t *testing.T, m cmtest.Manager) {
-		rxe.CheckLeaks(t, rxe.AllowOpenAtClose())
+	cmtest.EachOnce(t, func(t *testing.T, m cmtest.Manager) {
+		device.CheckLeaks(t, device.AllowOpenAtClose())
 		ctx, far, h := cmtest.Context(t), newEchoHost(t, m), newHost(t, m)
 		side := cmtest.NewSide(t, h)
 		var reads []func() (int, error)
 		var lines []cmtest.Line
 		for transport, address := range far.addresses() {
 			line, err := side.Call(ctx, transport, address, nil)
-			check(t, err)
+			require.NoError(t, err)
 			lines = append(lines, line)
 			reads = append(reads, cmtest.Go(func() (int, error) { return line.Read(make([]byte, 1)) }))
 		}
-		check(t, h.Device().Close())
+		require.NoError(t, h.Device().Close())
 		for i, line := range lines {
-			wantClosed(t, "a blocked read", second(reads[i]()))
-			wantClosed(t, "a write", line.Ping())
+			assert.ErrorIs(t, second(reads[i]()), net.ErrClosed, "a blocked read")
+			assert.ErrorIs(t, line.Ping(), net.ErrClosed, "a write")
 		}
-		wantClosed(t, "Dial", second(h.Dial(ctx, far.Address, nil, nil)))
+		assert.ErrorIs(t, second(h.Dial(ctx, far.Address, nil, nil)), net.ErrClosed, "Dial")
 		_ = h.Close() // which may tell of what it could not flush
 		wantEmpty(t, h)
 	})

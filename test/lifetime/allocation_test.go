@@ -1,17 +1,18 @@
 package lifetime
 
 import (
-	"errors"
 	"fmt"
 	"io"
-	"strings"
 	"syscall"
 	"testing"
 	"time"
 
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
 	"github.com/purerdma/purerdma/rc"
 	"github.com/purerdma/purerdma/test/fixture/cmtest"
-	"github.com/purerdma/purerdma/test/rxe"
+	"github.com/purerdma/purerdma/test/fixture/device"
 )
 
 // rig has its peer in another process, which the limits do not touch.
@@ -77,11 +78,14 @@ func accepting(transport cmtest.Transport) func(*testing.T, rig) attempt {
 		ctx := cmtest.Context(t)
 		r.agent.Call(t, transport, r.host.Address)
 		req, err := r.host.Listener.Next(ctx)
-		check(t, err)
+		require.NoError(t, err)
 		return func() (io.Closer, error) {
 			line, err := r.side.Answer(ctx, req)
-			if told := r.agent.ReadLine(); err == nil && told != "<nil>" || err != nil && !strings.Contains(told, "rejected") {
-				t.Errorf("the answer gave %v, and the dialer was told: %s", err, told)
+			told := r.agent.ReadLine()
+			if err == nil {
+				assert.Equal(t, "<nil>", told, "the dialer's error")
+			} else {
+				assert.Contains(t, told, "rejected", "the dialer's error, when the answer gave: %v", err)
 			}
 			return line, err
 		}
@@ -107,8 +111,10 @@ var shortages = []shortage{
 }
 
 func TestEveryAllocationCanFail(t *testing.T) {
+	device.OnlyRXE(t, "the model's limit on objects also binds the peer's process")
+	device.OneKernel(t, "it tests this module's logic")
 	cmtest.Each(t, func(t *testing.T, m cmtest.Manager) {
-		rxe.RequireGuest(t)
+		device.RequireIsolated(t)
 		r := newRig(t, m)
 		for _, s := range shortages {
 			for _, op := range operations {
@@ -126,18 +132,17 @@ func (r rig) starve(t *testing.T, s shortage, op operation) {
 	for ; !t.Failed(); room++ {
 		var err error
 		t.Run(fmt.Sprint("room=", room), func(t *testing.T) {
-			rxe.CheckLeaks(t)
+			device.CheckLeaks(t)
 			try := op.prepare(t, r)
 			lift := s.limit(t, r.host.Link.Name, room)
 			var made io.Closer
 			made, err = try()
 			lift()
 			if err != nil {
-				if !errors.Is(err, s.errno) || !strings.Contains(err.Error(), s.says) {
-					t.Errorf("%v; want %v, and a message with %q", err, s.errno, s.says)
-				}
+				assert.ErrorIs(t, err, s.errno)
+				assert.ErrorContains(t, err, s.says)
 				made, err := op.prepare(t, r)()
-				check(t, err)
+				require.NoError(t, err)
 				useAndClose(t, made)
 				return
 			}
@@ -147,48 +152,46 @@ func (r rig) starve(t *testing.T, s shortage, op operation) {
 			break
 		}
 	}
-	if room < s.needs(op) {
-		t.Errorf("it worked with room for %d, and needs %d at least", room, s.needs(op))
-	}
+	assert.GreaterOrEqual(t, room, s.needs(op))
 	t.Logf("%d allocations failed in turn", room)
 }
 
 func useAndClose(t *testing.T, made io.Closer) {
 	t.Helper()
 	if line, ok := made.(cmtest.Line); ok {
-		check(t, line.Ping())
+		require.NoError(t, line.Ping())
 	}
-	check(t, made.Close())
+	require.NoError(t, made.Close())
 }
 
 func TestStreamListenerOutlivesEveryFailedAllocation(t *testing.T) {
+	device.OnlyRXE(t, "the model's limit on objects also binds the peer's process")
+	device.OneKernel(t, "it tests this module's logic")
 	cmtest.Each(t, func(t *testing.T, m cmtest.Manager) {
-		link := rxe.RequireGuest(t)
+		link := device.RequireIsolated(t)
 		var book cmtest.Logbook
 		h, agent := m.NewHostOn(t, link, link.Addr, cmtest.Options{Logger: book.Logger()}), m.StartAgent(t)
 		l, err := h.ListenStream(cmtest.AnyPort(link.Addr), nil)
-		check(t, err)
+		require.NoError(t, err)
 		const needed = 5 // a PD, two MRs, a CQ and a QP
 		for room := range needed {
 			t.Run(fmt.Sprint("room=", room), func(t *testing.T) {
-				rxe.CheckLeaks(t)
+				device.CheckLeaks(t)
 				cmtest.LimitObjects(t, link.Name, room)
 				agent.Call(t, cmtest.Stream, l.Addr().String())
-				if told := agent.ReadLine(); !strings.Contains(told, "could not make an endpoint") {
-					t.Errorf("the dialer was told: %s", told)
-				}
+				assert.Contains(t, agent.ReadLine(), "could not make an endpoint")
 			})
 		}
-		wantEqual(t, "warnings", len(book.Find("no endpoint for a stream")), needed)
+		assert.Equal(t, needed, len(book.Find("no endpoint for a stream")), "warnings")
 		agent.Call(t, cmtest.Stream, l.Addr().String())
 		conn, err := l.Accept()
-		check(t, err)
+		require.NoError(t, err)
 		useAndClose(t, cmtest.Line{ReadWriteCloser: conn})
 	})
 }
 
 func TestListenerOutOfDescriptorsNeitherSpinsNorDies(t *testing.T) {
-	cmtest.Each(t, func(t *testing.T, m cmtest.Manager) {
+	cmtest.EachOnce(t, func(t *testing.T, m cmtest.Manager) {
 		ctx, r := cmtest.Context(t), newRig(t, m)
 		lift := cmtest.LimitDescriptors(t, 0)
 		r.agent.Call(t, cmtest.RC, r.host.Address)
@@ -202,9 +205,9 @@ func TestListenerOutOfDescriptorsNeitherSpinsNorDies(t *testing.T) {
 		})
 		lift()
 		req, err := r.host.Listener.Next(ctx)
-		check(t, err)
+		require.NoError(t, err)
 		line, err := r.side.Answer(ctx, req)
-		check(t, err)
+		require.NoError(t, err)
 		useAndClose(t, line)
 	})
 }

@@ -12,8 +12,10 @@ import (
 	"testing"
 	"time"
 
+	"github.com/stretchr/testify/assert"
+
 	"github.com/purerdma/purerdma/test/fixture/cmtest"
-	"github.com/purerdma/purerdma/test/rxe"
+	"github.com/purerdma/purerdma/test/fixture/device"
 )
 
 // calls holds a call for each method, by its name.
@@ -69,14 +71,14 @@ func (s subject) allCalls(disruption bool) calls {
 }
 
 func TestCloseRacesEveryMethod(t *testing.T) {
-	cmtest.Each(t, func(t *testing.T, m cmtest.Manager) {
+	cmtest.EachOnce(t, func(t *testing.T, m cmtest.Manager) {
 		rounds := cmtest.Scale(1, 10)
 		for _, kind := range subjects {
 			t.Run(kind.name, func(t *testing.T) {
 				if kind.leftOnPD {
-					rxe.CheckLeaks(t, rxe.AllowOpenAtClose())
+					device.CheckLeaks(t, device.AllowOpenAtClose())
 				} else {
-					rxe.CheckLeaks(t)
+					device.CheckLeaks(t)
 				}
 				far := newFarEnd(t, m)
 				for round := 0; round < rounds && !t.Failed(); round++ {
@@ -102,12 +104,12 @@ func race(t testing.TB, h *cmtest.Host, s subject, how closing, delay time.Durat
 		started.Add(1)
 		callers.Go(func() {
 			started.Done()
-			if err := untilFailureOr(closed, call); err != nil && !how.disruption && !errors.Is(err, net.ErrClosed) {
-				t.Errorf("closed by %s: %s during Close: %v; want net.ErrClosed", how.name, name, err)
+			if err := untilFailureOr(closed, call); err != nil && !how.disruption {
+				assert.ErrorIs(t, err, net.ErrClosed, "closed by %s: %s during Close", how.name, name)
 			}
 			<-closed
-			if err := call(); err != errNone && !errors.Is(err, net.ErrClosed) {
-				t.Errorf("closed by %s: %s after Close: %v; want net.ErrClosed", how.name, name, err)
+			if err := call(); err != errNone {
+				assert.ErrorIs(t, err, net.ErrClosed, "closed by %s: %s after Close", how.name, name)
 			}
 		})
 	}
@@ -125,8 +127,8 @@ func race(t testing.TB, h *cmtest.Host, s subject, how closing, delay time.Durat
 	for _, closer := range []func() error{first, second} {
 		closers.Go(func() {
 			defer returned()
-			if err := closer(); err != nil && !how.disruption && !errors.Is(err, os.ErrDeadlineExceeded) {
-				t.Errorf("closed by %s: Close: %v", how.name, err)
+			if err := closer(); err != nil && !how.disruption {
+				assert.ErrorIs(t, err, os.ErrDeadlineExceeded, "closed by %s: Close", how.name)
 			}
 		})
 	}
@@ -148,7 +150,7 @@ func untilFailureOr(stop <-chan struct{}, call func() error) error {
 }
 
 func TestTheCloseRacesLeaveNoMethodOut(t *testing.T) {
-	cmtest.Each(t, func(t *testing.T, m cmtest.Manager) {
+	cmtest.EachOnce(t, func(t *testing.T, m cmtest.Manager) {
 		far, raced := newFarEnd(t, m), map[string]bool{}
 		for _, kind := range subjects {
 			// Each is closed before the next, or its dialer would keep the machine busy.
@@ -158,8 +160,8 @@ func TestTheCloseRacesLeaveNoMethodOut(t *testing.T) {
 				if s = kind.build(t, h, far); s.close == nil {
 					return
 				}
-				if err := s.close(); err != nil && !errors.Is(err, os.ErrDeadlineExceeded) {
-					t.Error(err)
+				if err := s.close(); err != nil {
+					assert.ErrorIs(t, err, os.ErrDeadlineExceeded)
 				}
 			})
 			all := s.allCalls(true)
@@ -169,9 +171,7 @@ func TestTheCloseRacesLeaveNoMethodOut(t *testing.T) {
 			}
 		}
 		for name, ok := range raced {
-			if !ok {
-				t.Errorf("no subject calls %s", name)
-			}
+			assert.True(t, ok, "no subject calls %s", name)
 		}
 	})
 }

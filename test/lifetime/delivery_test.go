@@ -9,6 +9,8 @@ import (
 	"math/rand/v2"
 	"testing"
 
+	"github.com/stretchr/testify/require"
+
 	"github.com/purerdma/purerdma/test/fixture/cmtest"
 )
 
@@ -46,7 +48,7 @@ func receiveToEOF(line cmtest.Line, messages [][]byte) error {
 }
 
 func TestAllThatWasSentArrivesBeforeEOF(t *testing.T) {
-	rounds := map[cmtest.Transport]int{cmtest.RC: cmtest.Scale(60, 1000), cmtest.Stream: cmtest.Scale(20, 1000)}
+	rounds := map[cmtest.Transport]int{cmtest.RC: cmtest.Rounds(20, 60, 1000), cmtest.Stream: cmtest.Rounds(10, 20, 1000)}
 	cmtest.Each(t, func(t *testing.T, m cmtest.Manager) {
 		for transport, n := range rounds {
 			t.Run(string(transport), func(t *testing.T) {
@@ -61,7 +63,7 @@ func TestAllThatWasSentArrivesBeforeEOF(t *testing.T) {
 				}
 				if transport == cmtest.Stream {
 					l, err := h.ListenStream(cmtest.AnyPort(h.Link.Addr), nil)
-					check(t, err)
+					require.NoError(t, err)
 					address, accept = l.Addr().String(), func(context.Context) (cmtest.Line, error) {
 						conn, err := l.Accept()
 						return cmtest.Line{ReadWriteCloser: conn}, err
@@ -85,9 +87,7 @@ func TestAllThatWasSentArrivesBeforeEOF(t *testing.T) {
 					if _, err = play(1, line, err); err == nil {
 						_, err = accepted()
 					}
-					if err != nil {
-						t.Fatalf("round %d: %v", round, err)
-					}
+					require.NoError(t, err, "round %d: %v", round, err)
 					messages += len(sent)
 				}
 				t.Logf("%d rounds, %d messages, none lost", n, messages)

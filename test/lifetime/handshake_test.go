@@ -8,8 +8,11 @@ import (
 	"testing"
 	"time"
 
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
 	"github.com/purerdma/purerdma/test/fixture/cmtest"
-	"github.com/purerdma/purerdma/test/rxe"
+	"github.com/purerdma/purerdma/test/fixture/device"
 )
 
 // wantIdle waits until an adapter holds what it did before some handshakes.
@@ -24,18 +27,16 @@ func wantIdle(t *testing.T, a cmtest.Adapter, before cmtest.Stats) {
 // The steps of a handshake differ between managers, so this cuts it at times
 // spread over its length. Package scm also stops it at each message.
 func TestEitherSideCanCancelAtAnyMoment(t *testing.T) {
-	cmtest.Each(t, func(t *testing.T, m cmtest.Manager) {
+	cmtest.EachOnce(t, func(t *testing.T, m cmtest.Manager) {
 		for _, transport := range handshakes {
 			for _, who := range []string{"dialer", "listener"} {
 				t.Run(fmt.Sprint(transport, "/", who), func(t *testing.T) {
 					h := newHost(t, m)
 					side := cmtest.NewSide(t, h)
 					idle := h.Stats()
-					rxe.CheckLeaks(t)
+					device.CheckLeaks(t)
 					start := time.Now()
-					if !cutHandshake(t, h, side, transport, who, cmtest.Patience) {
-						t.Fatal("a handshake that nobody cancelled failed")
-					}
+					require.True(t, cutHandshake(t, h, side, transport, who, cmtest.Patience), "a handshake that nobody cancelled failed")
 					length, cuts, completed := time.Since(start), cmtest.Scale(8, 100), 0
 					for i := range cuts {
 						if cutHandshake(t, h, side, transport, who, length*time.Duration(i)/time.Duration(cuts)) {
@@ -43,9 +44,7 @@ func TestEitherSideCanCancelAtAnyMoment(t *testing.T) {
 						}
 					}
 					wantIdle(t, h, idle)
-					if completed == cuts {
-						t.Error("no handshake was cut short")
-					}
+					assert.NotEqual(t, cuts, completed, "no handshake was cut short")
 					t.Logf("%d cancellations, %d of them too late", cuts, completed)
 				})
 			}
@@ -58,7 +57,7 @@ func cutHandshake(t *testing.T, h *cmtest.Host, side cmtest.Side, transport cmte
 	t.Helper()
 	// A listener of its own keeps an abandoned request from the next round.
 	l, err := h.Listen(cmtest.AnyPort(h.Link.Addr))
-	check(t, err)
+	require.NoError(t, err)
 	defer l.Close()
 	whole := cmtest.Context(t)
 	waiting, stopWaiting := context.WithCancel(whole)
@@ -118,30 +117,25 @@ func TestEitherSideCanBeKilled(t *testing.T) {
 		var established []cmtest.Line
 		for _, transport := range []cmtest.Transport{cmtest.RC, cmtest.Stream} {
 			line, err := side.Call(ctx, transport, agent.Address(transport), nil)
-			check(t, err)
-			check(t, line.Ping())
+			require.NoError(t, err)
+			require.NoError(t, line.Ping())
 			established = append(established, line)
 		}
 		held := cmtest.Go(func() (cmtest.Line, error) {
 			return side.Call(ctx, cmtest.RC, agent.Address(cmtest.RC), []byte(cmtest.Hold))
 		})
-		wantEqual(t, "the agent's word", agent.ReadLine(), cmtest.Hold)
+		assert.Equal(t, cmtest.Hold, agent.ReadLine(), "the agent's word")
 		agent.Call(t, cmtest.RC, h.Address)
 		req, err := h.Listener.Next(ctx)
-		check(t, err)
+		require.NoError(t, err)
 
 		agent.Kill()
-		if _, err := held(); err == nil || ctx.Err() != nil {
-			t.Errorf("the dial to a dead listener: %v", err)
-		}
-		if _, err := side.Answer(ctx, req); err == nil || ctx.Err() != nil {
-			t.Errorf("the answer to a dead dialer: %v", err)
-		}
+		assert.Error(t, second(held()), "the dial to a dead listener")
+		assert.Error(t, second(side.Answer(ctx, req)), "the answer to a dead dialer")
+		assert.NoError(t, ctx.Err())
 		for _, line := range established {
-			if _, err := line.Read(make([]byte, 1)); err == nil {
-				t.Errorf("a read from a dead peer: %v", err)
-			}
-			check(t, line.Close())
+			assert.Error(t, second(line.Read(make([]byte, 1))), "a read from a dead peer")
+			require.NoError(t, line.Close())
 		}
 		wantIdle(t, h, idle)
 	})

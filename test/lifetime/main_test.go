@@ -4,19 +4,19 @@ package lifetime
 
 import (
 	"errors"
-	"net"
 	"os"
 	"sync"
 	"testing"
 
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
 	"github.com/purerdma/purerdma/test/fixture/cmtest"
-	"github.com/purerdma/purerdma/test/rxe"
+	"github.com/purerdma/purerdma/test/fixture/device"
 	"github.com/purerdma/purerdma/uverbs"
 )
 
-func TestMain(m *testing.M) { rxe.Main(m) }
-
-var check = cmtest.Check
+func TestMain(m *testing.M) { device.Main(m) }
 
 // patient keeps a slow machine from timing a handshake out.
 var patient = cmtest.Options{HandshakeTimeout: cmtest.Patience}
@@ -25,7 +25,7 @@ var handshakes = []cmtest.Transport{cmtest.RC, cmtest.UD}
 
 func newHost(t *testing.T, m cmtest.Manager) *cmtest.Host {
 	t.Helper()
-	link := rxe.Require(t)
+	link := device.Require(t)
 	return m.NewHostOn(t, link, link.Addr, patient)
 }
 
@@ -42,25 +42,11 @@ func newEchoHost(t *testing.T, m cmtest.Manager) echoHost {
 	t.Cleanup(func() { _ = h.Close() })
 	side := cmtest.NewSide(t, h)
 	streams, err := h.ListenStream(cmtest.AnyPort(h.Link.Addr), nil)
-	check(t, err)
+	require.NoError(t, err)
 	go side.Serve(h.Listener, func() {})
 	go cmtest.EchoDatagrams(side.Datagrams)
 	go cmtest.EchoStreams(streams)
 	return echoHost{h, streams.Addr().String()}
-}
-
-func wantClosed(t *testing.T, call string, err error) {
-	t.Helper()
-	if !errors.Is(err, net.ErrClosed) {
-		t.Errorf("%s: %v; want net.ErrClosed", call, err)
-	}
-}
-
-func wantEqual[T comparable](t *testing.T, what string, got, want T) {
-	t.Helper()
-	if got != want {
-		t.Errorf("%s: %+v; want %+v", what, got, want)
-	}
 }
 
 // wantEmpty checks the counts of an adapter that has been closed.
@@ -68,9 +54,8 @@ func wantEmpty(t *testing.T, a cmtest.Adapter) {
 	t.Helper()
 	s := a.Stats()
 	held := [...]int{s.Objects.PDs, s.Objects.MRs, s.Objects.CQs, s.Objects.QPs, s.Objects.AHs, int(s.Objects.PinnedBytes)}
-	if len(s.Handshakes.Records) > 0 || held != [len(held)]int{} {
-		t.Errorf("a closed adapter counts %+v", s)
-	}
+	assert.Empty(t, s.Handshakes.Records)
+	assert.Equal(t, [len(held)]int{}, held, "a closed adapter counts %+v", s)
 }
 
 func objects(a cmtest.Adapter) uverbs.Stats { return a.Stats().Objects }
@@ -78,7 +63,7 @@ func objects(a cmtest.Adapter) uverbs.Stats { return a.Stats().Objects }
 func descriptors(t *testing.T) int {
 	t.Helper()
 	entries, err := os.ReadDir("/proc/self/fd")
-	check(t, err)
+	require.NoError(t, err)
 	return len(entries)
 }
 
@@ -96,5 +81,5 @@ func inParallel(t *testing.T, goroutines, n int, f func(i int) error) {
 		})
 	}
 	all.Wait()
-	check(t, errors.Join(errs...))
+	require.NoError(t, errors.Join(errs...))
 }

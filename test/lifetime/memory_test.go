@@ -13,9 +13,12 @@ import (
 	"time"
 	"weak"
 
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
 	"github.com/purerdma/purerdma/rc"
 	"github.com/purerdma/purerdma/test/fixture/cmtest"
-	"github.com/purerdma/purerdma/test/rxe"
+	"github.com/purerdma/purerdma/test/fixture/device"
 	"github.com/purerdma/purerdma/ud"
 )
 
@@ -36,8 +39,8 @@ func descend[T any](frames int, f func() (T, error)) (T, error) {
 // Package uverbs does this for each of its commands. Here it is for the
 // managers' own, and for the addresses that endpoints put in their requests.
 func TestHandshakesAtManyStackDepthsUnderConstantGC(t *testing.T) {
-	cmtest.Each(t, func(t *testing.T, m cmtest.Manager) {
-		far, link := newEchoHost(t, m), rxe.Require(t)
+	cmtest.EachOnce(t, func(t *testing.T, m cmtest.Manager) {
+		far, link := newEchoHost(t, m), device.Require(t)
 		defer debug.SetGCPercent(debug.SetGCPercent(1))
 		stop := make(chan struct{})
 		collector := cmtest.Go(func() (int, error) { return 0, untilFailureOr(stop, cannotFail(runtime.GC)) })
@@ -49,19 +52,19 @@ func TestHandshakesAtManyStackDepthsUnderConstantGC(t *testing.T) {
 		for i := range depths {
 			frames := i * 256 / depths
 			a, err := atDepth(frames, func() (cmtest.Adapter, error) { return m.Open(link.Name, patient) })()
-			check(t, err)
+			require.NoError(t, err)
 			func() {
-				defer func() { check(t, second(atDepth(frames, func() (int, error) { return 0, a.Close() })())) }()
+				defer func() { require.NoError(t, second(atDepth(frames, func() (int, error) { return 0, a.Close() })())) }()
 				u, err := atDepth(frames, func() (*ud.Endpoint, error) { return a.NewUD(&ud.Config{RecvDepth: 3}) })()
-				check(t, err)
+				require.NoError(t, err)
 				side := cmtest.Side{Adapter: a, Datagrams: u}
 				for transport, address := range far.addresses() {
 					line, err := atDepth(frames, func() (cmtest.Line, error) { return side.Call(t.Context(), transport, address, nil) })()
-					check(t, err)
-					check(t, second(atDepth(frames, func() (int, error) { return 0, line.Ping() })()))
+					require.NoError(t, err)
+					require.NoError(t, second(atDepth(frames, func() (int, error) { return 0, line.Ping() })()))
 				}
 				l, err := atDepth(frames, func() (cmtest.Listener, error) { return a.Listen(cmtest.AnyPort(link.Addr)) })()
-				check(t, err)
+				require.NoError(t, err)
 				for _, transport := range handshakes {
 					answered := atDepth(frames, func() (cmtest.Line, error) {
 						req, err := l.Next(t.Context())
@@ -70,8 +73,8 @@ func TestHandshakesAtManyStackDepthsUnderConstantGC(t *testing.T) {
 						}
 						return side.Answer(t.Context(), req)
 					})
-					check(t, second(side.Call(t.Context(), transport, l.Addr().String(), nil)))
-					check(t, second(answered()))
+					require.NoError(t, second(side.Call(t.Context(), transport, l.Addr().String(), nil)))
+					require.NoError(t, second(answered()))
 				}
 			}()
 		}
@@ -80,17 +83,17 @@ func TestHandshakesAtManyStackDepthsUnderConstantGC(t *testing.T) {
 }
 
 func TestRegisteredSlicesThatWereDroppedStaySafe(t *testing.T) {
-	cmtest.Each(t, func(t *testing.T, m cmtest.Manager) {
+	cmtest.EachOnce(t, func(t *testing.T, m cmtest.Manager) {
 		const size = 4096
 		ctx := cmtest.Context(t)
 		writer, target := newHost(t, m).Pair(t, nil, &rc.Config{UserReceives: true})
 		remote, dropped := func() (rc.Remote, []weak.Pointer[byte]) {
 			shared, posted := make([]byte, size), make([]byte, size)
 			grant, err := target.Share(shared, rc.RemoteWrite)
-			check(t, err)
+			require.NoError(t, err)
 			region, err := target.Register(posted)
-			check(t, err)
-			check(t, target.PostRecv(region.Buffer()))
+			require.NoError(t, err)
+			require.NoError(t, target.PostRecv(region.Buffer()))
 			return grant.Remote(), []weak.Pointer[byte]{weak.Make(&shared[0]), weak.Make(&posted[0])}
 		}()
 		runtime.GC()
@@ -101,18 +104,16 @@ func TestRegisteredSlicesThatWereDroppedStaySafe(t *testing.T) {
 		}
 
 		ones, err := writer.Register(bytes.Repeat([]byte{1}, size))
-		check(t, err)
-		check(t, writer.Write(ctx, ones.Buffer(), remote, 0))
-		check(t, writer.SendFrom(ctx, ones.Buffer()))
+		require.NoError(t, err)
+		require.NoError(t, writer.Write(ctx, ones.Buffer(), remote, 0))
+		require.NoError(t, writer.SendFrom(ctx, ones.Buffer()))
 		for _, b := range bystanders {
-			if slices.Contains(b, 1) {
-				t.Fatal("the peer wrote to memory that was never registered")
-			}
+			require.False(t, slices.Contains(b, 1), "the peer wrote to memory that was never registered")
 		}
 		for _, pointer := range dropped {
-			if first := pointer.Value(); first == nil || *first != 1 {
-				t.Fatal("a registered slice was collected, or did not get the data")
-			}
+			first := pointer.Value()
+			require.NotNil(t, first, "a registered slice was collected, or did not get the data")
+			require.Equal(t, byte(1), *first, "a registered slice was collected, or did not get the data")
 		}
 	})
 }
@@ -128,18 +129,18 @@ func track[T any](all tracker, name string, object *T) {
 // A table, goroutine or running timer that kept one would show here, and in no
 // count of the kernel's.
 func TestAnAdapterLetsGoOfWhatWasClosed(t *testing.T) {
-	cmtest.Each(t, func(t *testing.T, m cmtest.Manager) {
+	cmtest.EachOnce(t, func(t *testing.T, m cmtest.Manager) {
 		h, tracked := newHost(t, m), tracker{}
 		scoped(t, func(t testing.TB) {
 			dialer, accepted := h.Pair(t, nil, nil)
 			shared := make([]byte, 4096)
-			check(t, second(dialer.Share(shared, rc.RemoteRead)))
+			require.NoError(t, second(dialer.Share(shared, rc.RemoteRead)))
 			u := cmtest.NewSide(t, h).Datagrams
 			h.Introduce(t, u, u)
 			client, server := h.StreamPair(t, nil)
 			later := time.Now().Add(time.Hour)
-			check(t, client.SetDeadline(later))
-			check(t, u.PacketConn().SetDeadline(later))
+			require.NoError(t, client.SetDeadline(later))
+			require.NoError(t, u.PacketConn().SetDeadline(later))
 			track(tracked, "the dialer", dialer)
 			track(tracked, "the accepted endpoint", accepted)
 			track(tracked, "the shared memory", &shared[0])
@@ -147,7 +148,7 @@ func TestAnAdapterLetsGoOfWhatWasClosed(t *testing.T) {
 			track(tracked, "the client's stream", client.(*rc.Conn))
 			track(tracked, "the server's stream", server.(*rc.Conn))
 			for _, closer := range []func() error{dialer.Close, accepted.Close, u.Close, client.Close, server.Close} {
-				check(t, closer())
+				require.NoError(t, closer())
 			}
 		})
 		for name, alive := range tracked {
@@ -179,7 +180,7 @@ func sweepStoppedTimers() {
 }
 
 func init() {
-	rxe.RegisterRole("descriptors", func(rxe.Link, []string) error {
+	device.RegisterRole("descriptors", func(device.Link, []string) error {
 		entries, err := os.ReadDir("/proc/self/fd")
 		var kinds []string
 		for _, entry := range entries {
@@ -193,12 +194,12 @@ func init() {
 }
 
 func TestChildrenInheritNoDescriptor(t *testing.T) {
-	cmtest.Each(t, func(t *testing.T, m cmtest.Manager) {
-		bare := rxe.Start(t, "descriptors").ReadLine()
+	cmtest.EachOnce(t, func(t *testing.T, m cmtest.Manager) {
+		bare := device.Start(t, "descriptors").ReadLine()
 		h := newHost(t, m)
 		woken := keepBusy(t, t, h)
-		wantEqual(t, "a child's descriptors", rxe.Start(t, "descriptors").ReadLine(), bare)
-		check(t, h.Close())
+		assert.Equal(t, bare, device.Start(t, "descriptors").ReadLine(), "a child's descriptors")
+		require.NoError(t, h.Close())
 		woken()
 	})
 }

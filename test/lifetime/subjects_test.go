@@ -10,6 +10,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/stretchr/testify/require"
+
 	"github.com/purerdma/purerdma/cr"
 	"github.com/purerdma/purerdma/rc"
 	"github.com/purerdma/purerdma/test/fixture/cmtest"
@@ -27,8 +29,8 @@ type farEnd struct {
 func newFarEnd(t *testing.T, m cmtest.Manager) farEnd {
 	h := newEchoHost(t, m)
 	grant, err := rc.Share(h.PD(), make([]byte, 4096), rc.RemoteRead|rc.RemoteWrite|rc.RemoteAtomic)
-	check(t, err)
-	t.Cleanup(func() { check(t, grant.Revoke()) })
+	require.NoError(t, err)
+	t.Cleanup(func() { require.NoError(t, grant.Revoke()) })
 	return farEnd{h, cmtest.NewSide(t, h), grant.Remote()}
 }
 
@@ -112,10 +114,10 @@ func listenerSubject(t testing.TB, h *cmtest.Host, far farEnd) subject {
 
 func streamListenerSubject(t testing.TB, h *cmtest.Host, far farEnd) subject {
 	l, err := h.ListenStream(cmtest.AnyPort(h.Link.Addr), nil)
-	check(t, err)
+	require.NoError(t, err)
 	far.pester(t, cmtest.Stream, l.Addr().String())
-	check(t, discard(l.Accept()))
-	return subject{object: reflect.ValueOf(l), close: l.Close, calls: calls{"Accept": func() error { return discard(l.Accept()) }}}
+	require.NoError(t, discard(l.Accept()))
+	return subject{object: reflect.ValueOf(&l).Elem(), close: l.Close, calls: calls{"Accept": func() error { return discard(l.Accept()) }}}
 }
 
 // A request takes one answer, so these race each other as well as Close.
@@ -123,10 +125,10 @@ func requestSubject(transport cmtest.Transport) func(testing.TB, *cmtest.Host, f
 	return func(t testing.TB, h *cmtest.Host, far farEnd) subject {
 		ctx, side := cmtest.Context(t), cmtest.NewSide(t, h)
 		l, err := h.Listen(cmtest.AnyPort(h.Link.Addr))
-		check(t, err)
+		require.NoError(t, err)
 		far.pester(t, transport, l.Addr().String())
 		req, err := l.Next(ctx)
-		check(t, err)
+		require.NoError(t, err)
 		s := subject{object: reflect.ValueOf(req), disruptive: calls{"Reject": func() error { return req.Reject(nil) }}}
 		answer := func() error { return discard(side.Answer(ctx, req)) }
 		if s.calls = (calls{"AcceptUD": answer}); transport == cmtest.RC {
@@ -144,8 +146,8 @@ func requestSubject(transport cmtest.Transport) func(testing.TB, *cmtest.Host, f
 
 func preparedSubject(t testing.TB, h *cmtest.Host, far farEnd) subject {
 	p, err := rc.Prepare(h.PD(), h.Port(), nil)
-	check(t, err)
-	t.Cleanup(func() { check(t, p.Close()) })
+	require.NoError(t, err)
+	t.Cleanup(func() { require.NoError(t, p.Close()) })
 	itself := rc.Peer{Path: far.dial(t, h, rc.Config{}).Info().Path, QPN: p.QPN(), MTU: p.MTU()}
 	return subject{object: reflect.ValueOf(p), close: p.Close, calls: calls{
 		"Connect": func() error { return discard(p.Connect(itself)) },
@@ -155,13 +157,13 @@ func preparedSubject(t testing.TB, h *cmtest.Host, far farEnd) subject {
 func (far farEnd) dial(t testing.TB, h *cmtest.Host, cfg rc.Config) *rc.Endpoint {
 	cfg.Linger, cfg.ProbeTimeout = shortLinger, cmtest.Patience
 	ep, err := h.Dial(cmtest.Context(t), far.Address, nil, &cfg)
-	check(t, err)
+	require.NoError(t, err)
 	return ep
 }
 
 func register(t testing.TB, ep *rc.Endpoint) *rc.Region {
 	region, err := ep.Register(make([]byte, 1024))
-	check(t, err)
+	require.NoError(t, err)
 	return region
 }
 
@@ -227,7 +229,7 @@ func regionSubject(t testing.TB, h *cmtest.Host, far farEnd) subject {
 
 func grantSubject(t testing.TB, h *cmtest.Host, far farEnd) subject {
 	grant, err := far.dial(t, h, rc.Config{PrivatePD: true}).Share(make([]byte, 8), rc.RemoteWrite)
-	check(t, err)
+	require.NoError(t, err)
 	return subject{object: reflect.ValueOf(grant), close: grant.Revoke}
 }
 
@@ -246,7 +248,7 @@ func deadlineCalls(c interface {
 
 func connSubject(t testing.TB, h *cmtest.Host, far farEnd) subject {
 	dialed, err := h.DialStream(cmtest.Context(t), far.streams, &rc.StreamConfig{Linger: shortLinger, ProbeTimeout: cmtest.Patience})
-	check(t, err)
+	require.NoError(t, err)
 	conn := dialed.(*rc.Conn)
 	return subject{object: reflect.ValueOf(conn), close: conn.Close, calls: deadlineCalls(conn, calls{
 		"Read":     func() error { return second(conn.Read(make([]byte, 512))) },
@@ -259,7 +261,7 @@ func connSubject(t testing.TB, h *cmtest.Host, far farEnd) subject {
 func (far farEnd) meet(t testing.TB, h *cmtest.Host) (*ud.Endpoint, ud.Addr) {
 	u := cmtest.NewSide(t, h).Datagrams
 	peer, err := h.DialUD(cmtest.Context(t), u, far.Address, nil)
-	check(t, err)
+	require.NoError(t, err)
 	return u, peer.Addr
 }
 
@@ -267,9 +269,9 @@ func datagramSubject(t testing.TB, h *cmtest.Host, far farEnd) subject {
 	ctx := cmtest.Context(t)
 	// Adopt takes a record of any poller, but that must outlive the endpoint.
 	poller, err := cr.NewPoller(nil)
-	check(t, err)
+	require.NoError(t, err)
 	u, to := far.meet(t, h)
-	t.Cleanup(func() { check(t, errors.Join(u.Close(), poller.Close())) })
+	t.Cleanup(func() { require.NoError(t, errors.Join(u.Close(), poller.Close())) })
 	source := far.dial(t, h, rc.Config{}).Info().Path.GIDIndex
 	return subject{object: reflect.ValueOf(u), close: u.Close, calls: calls{
 		"SendTo":    func() error { return u.SendTo(ctx, make([]byte, 512), to) },

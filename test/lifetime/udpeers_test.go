@@ -4,14 +4,19 @@ import (
 	"bytes"
 	"context"
 	"fmt"
+	"net"
 	"net/netip"
 	"runtime"
 	"sync"
 	"sync/atomic"
 	"testing"
 
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
 	"github.com/purerdma/purerdma/cr"
 	"github.com/purerdma/purerdma/test/fixture/cmtest"
+	"github.com/purerdma/purerdma/test/fixture/device"
 	"github.com/purerdma/purerdma/test/rxe"
 	"github.com/purerdma/purerdma/ud"
 )
@@ -35,9 +40,9 @@ func meet(ctx context.Context, from, to *cmtest.Host, dialer, accepter *ud.Endpo
 func TestClosingAUDEndpointReapsEachOfItsRecordsOnce(t *testing.T) {
 	cmtest.Each(t, func(t *testing.T, m cmtest.Manager) {
 		const others = 4
-		peers := cmtest.Scale(60, 1000)
+		peers := cmtest.Rounds(12, 60, 1000)
 		var book cmtest.Logbook
-		link := rxe.RequireGuest(t)
+		link := device.RequireIsolated(t)
 		ctx, far := t.Context(), newHost(t, m)
 		h := m.NewHostOn(t, link, link.Addr, cmtest.Options{HandshakeTimeout: cmtest.Patience, Logger: book.Logger()})
 		u, bystander := cmtest.NewSide(t, h).Datagrams, cmtest.NewSide(t, h).Datagrams
@@ -52,52 +57,51 @@ func TestClosingAUDEndpointReapsEachOfItsRecordsOnce(t *testing.T) {
 			}
 			var err error
 			remotes[i], err = far.NewUD(&ud.Config{RecvDepth: 1, SendDepth: 1})
-			check(t, err)
+			require.NoError(t, err)
 			if i%2 == 0 {
 				found[i], _, err = meet(ctx, h, far, ours, remotes[i], greeting(i))
 			} else {
 				_, found[i], err = meet(ctx, far, h, remotes[i], ours, greeting(i))
 			}
-			check(t, err)
+			require.NoError(t, err)
 		}
-		wantEqual(t, "descriptors after the handshakes", descriptors(t), fds)
+		assert.Equal(t, fds, descriptors(t), "descriptors after the handshakes")
 		before := h.Stats()
-		wantEqual(t, "records", before.Handshakes.Records[cr.StateConnected], others+peers)
-		wantEqual(t, "AHs", before.Objects.AHs, others+peers)
-		wantEqual(t, "peers", u.Stats().Peers, peers)
+		assert.Equal(t, others+peers, before.Handshakes.Records[cr.StateConnected], "records")
+		assert.Equal(t, others+peers, before.Objects.AHs, "AHs")
+		assert.Equal(t, peers, u.Stats().Peers, "peers")
 		_, charged := cmtest.Charged(t, link.Name)
 		logged := len(book.Find("record reaped"))
 
-		check(t, u.Close())
+		require.NoError(t, u.Close())
 		after := h.Stats()
 		_, left := cmtest.Charged(t, link.Name)
-		wantEqual(t, "objects that the kernel freed", charged-left, peers+3) // with the QP, CQ and MR
-		wantEqual(t, "records reaped", int(after.Handshakes.Reaped-before.Handshakes.Reaped), peers)
+		assert.Equal(t, peers+3, charged-left, "objects that the kernel freed") // with the QP, CQ and MR
+		assert.Equal(t, peers, int(after.Handshakes.Reaped-before.Handshakes.Reaped), "records reaped")
 		lines, distinct := book.Find("record reaped")[logged:], map[uint64]bool{}
 		for _, line := range lines {
 			distinct[line.Record] = true
 		}
-		wantEqual(t, "reapings logged, and their records", [2]int{len(lines), len(distinct)}, [2]int{peers, peers})
+		assert.Equal(t, [2]int{peers, peers}, [2]int{len(lines), len(distinct)}, "reapings logged, and their records")
 		for i, peer := range found {
-			if !bytes.HasPrefix(peer.PrivateData, greeting(i)) || peer.Addr.QPN() != remotes[i].LocalAddr().QPN() {
-				t.Fatalf("peer %d is %v, with private data %q", i, peer.Addr, peer.PrivateData)
-			}
+			require.True(t, bytes.HasPrefix(peer.PrivateData, greeting(i)), "peer %d is %v, with private data %q", i, peer.Addr, peer.PrivateData)
+			require.Equal(t, remotes[i].LocalAddr().QPN(), peer.Addr.QPN())
 		}
 
 		// A send would make a lost record again, so the counts come first.
-		wantEqual(t, "records left", fmt.Sprint(after.Handshakes.Records), fmt.Sprint(map[cr.State]int{cr.StateConnected: others}))
-		wantEqual(t, "AHs left", after.Objects.AHs, others)
+		assert.Equal(t, fmt.Sprint(map[cr.State]int{cr.StateConnected: others}), fmt.Sprint(after.Handshakes.Records), "records left")
+		assert.Equal(t, others, after.Objects.AHs, "AHs left")
 		for i := range others {
-			check(t, bystander.SendTo(ctx, nil, found[i].Addr))
-			check(t, second(remotes[i].RecvMessage(cmtest.Context(t), nil)))
+			require.NoError(t, bystander.SendTo(ctx, nil, found[i].Addr))
+			require.NoError(t, second(remotes[i].RecvMessage(cmtest.Context(t), nil)))
 		}
-		wantEqual(t, "AHs after the other endpoint's sends", objects(h).AHs, others)
+		assert.Equal(t, others, objects(h).AHs, "AHs after the other endpoint's sends")
 		t.Logf("%d records reaped once each", peers)
 	})
 }
 
 func TestClosingAUDEndpointRacesItsHandshakes(t *testing.T) {
-	cmtest.Each(t, func(t *testing.T, m cmtest.Manager) {
+	cmtest.EachOnce(t, func(t *testing.T, m cmtest.Manager) {
 		far, h := newEchoHost(t, m), newHost(t, m)
 		farSide := cmtest.NewSide(t, far)
 		idle := objects(h)
@@ -106,23 +110,23 @@ func TestClosingAUDEndpointRacesItsHandshakes(t *testing.T) {
 			ctx, cancel := context.WithTimeout(t.Context(), cmtest.Patience)
 			side := cmtest.NewSide(t, h)
 			l, err := h.Listen(cmtest.AnyPort(h.Link.Addr))
-			check(t, err)
+			require.NoError(t, err)
 			var active, passive sync.WaitGroup
 			passive.Go(func() { side.Serve(l, nil) })
 			for range 3 {
 				active.Go(func() {
-					wantClosed(t, "DialUD", untilError(func() error { return second(side.Call(ctx, cmtest.UD, far.Address, nil)) }))
+					assert.ErrorIs(t, untilError(func() error { return second(side.Call(ctx, cmtest.UD, far.Address, nil)) }), net.ErrClosed, "DialUD")
 				})
 				passive.Go(func() {
 					_ = untilError(func() error { return second(farSide.Call(ctx, cmtest.UD, l.Addr().String(), nil)) })
 				})
 			}
 			cmtest.Eventually(t, "handshakes are under way", func() bool { return side.Datagrams.Stats().Peers >= round%6*2 })
-			check(t, side.Datagrams.Close())
-			wantEqual(t, "objects once Close has returned", fmt.Sprint(objects(h)), fmt.Sprint(idle))
+			require.NoError(t, side.Datagrams.Close())
+			assert.Equal(t, fmt.Sprint(idle), fmt.Sprint(objects(h)), "objects once Close has returned")
 			active.Wait()
 			cancel()
-			check(t, l.Close())
+			require.NoError(t, l.Close())
 			passive.Wait()
 			cmtest.Eventually(t, "no record is left", func() bool { return len(h.Stats().Handshakes.Records) == 0 })
 		}
@@ -140,29 +144,35 @@ func untilError(f func() error) error {
 }
 
 func TestClosingAUDEndpointEndsItsDials(t *testing.T) {
-	cmtest.Each(t, func(t *testing.T, m cmtest.Manager) {
+	cmtest.EachOnce(t, func(t *testing.T, m cmtest.Manager) {
 		ctx, h := cmtest.Context(t), newHost(t, m)
 		side := cmtest.NewSide(t, h)
 		dial := func() (cmtest.Line, error) { return side.Call(ctx, cmtest.UD, h.Address, nil) }
 		blocked := cmtest.Go(dial)
-		check(t, second(h.Listener.Next(ctx))) // and it gets no answer
-		check(t, side.Datagrams.Close())
-		wantClosed(t, "a blocked DialUD", second(blocked()))
-		wantClosed(t, "a later DialUD", second(dial()))
+		require.NoError(t, second(h.Listener.Next(ctx))) // and it gets no answer
+		require.NoError(t, side.Datagrams.Close())
+		assert.ErrorIs(t, second(blocked()), net.ErrClosed, "a blocked DialUD")
+		assert.ErrorIs(t, second(dial()), net.ErrClosed, "a later DialUD")
 	})
 }
 
 func TestPeersWithoutEndPassThroughOneUDEndpoint(t *testing.T) {
-	cmtest.Each(t, func(t *testing.T, m cmtest.Manager) {
+	cmtest.EachOnce(t, func(t *testing.T, m cmtest.Manager) {
 		const senders, awaitingReaping = 4, 64
 		peers, maxPeers := cmtest.Scale(600, 40_000), cmtest.Scale(16, 4096)
 		// A dummy interface takes any address of its subnet for a neighbour.
-		subnet := netip.MustParsePrefix("10.200.0.1/16")
-		link := rxe.NewLink(t, &rxe.LinkConfig{Addrs: []netip.Prefix{subnet}})
-		h := m.NewHostOn(t, link.Link, link.Addr, patient)
+		subnet, link := netip.MustParsePrefix("10.200.0.1/16"), device.Require(t)
+		if !device.OnModel() {
+			link = rxe.NewLink(t, &rxe.LinkConfig{Addrs: []netip.Prefix{subnet}}).Link
+		}
+		h := m.NewHostOn(t, link, link.Addr, patient)
 		u, err := h.NewUD(&ud.Config{MaxPeers: maxPeers})
-		check(t, err)
+		require.NoError(t, err)
 		address := func(i int) ud.Addr {
+			if device.OnModel() {
+				// Only its ports are neighbours there, so the peers differ in their QPNs.
+				return ud.NewAddr(link.Addr.As16(), uint32(1<<24-2-i), cr.UDQKey)
+			}
 			ip := subnet.Addr().As16()
 			ip[14], ip[15] = byte((i+2)>>8), byte(i+2)
 			return ud.NewAddr(ip, 1<<24-2, cr.UDQKey)
@@ -187,13 +197,12 @@ func TestPeersWithoutEndPassThroughOneUDEndpoint(t *testing.T) {
 		grown := heapInUse() - warm
 
 		s := u.Stats()
-		wantEqual(t, "peers", s.Peers, maxPeers)
-		wantEqual(t, "evictions", int(s.Evicted), peers-maxPeers)
+		assert.Equal(t, maxPeers, s.Peers, "peers")
+		assert.Equal(t, peers-maxPeers, int(s.Evicted), "evictions")
 		// A peer takes about 1 KiB, and the tables may still be finding their size.
-		if allowed := 128<<10 + 256*maxPeers; grown > allowed {
-			t.Errorf("the heap grew by %d bytes over the last %d peers; want %d at most", grown, peers-peers/4, allowed)
-		}
-		check(t, u.SendTo(t.Context(), nil, address(0))) // long since evicted
+		allowed := 128<<10 + 256*maxPeers
+		assert.LessOrEqual(t, grown, allowed, "the heap grew by %d bytes over the last %d peers; want %d at most", grown, peers-peers/4, allowed)
+		require.NoError(t, u.SendTo(t.Context(), nil, address(0))) // long since evicted
 		t.Logf("%d peers, %d evictions, %d AHs at most, heap grew by %d bytes", peers, s.Evicted, most.Load(), grown)
 	})
 }
@@ -207,15 +216,15 @@ func heapInUse() int {
 }
 
 func TestNoSendFailsForAPeerThatIsRetiredUnderIt(t *testing.T) {
-	cmtest.Each(t, func(t *testing.T, m cmtest.Manager) {
+	cmtest.EachOnce(t, func(t *testing.T, m cmtest.Manager) {
 		const senders, each = 4, 100
 		ctx, h := cmtest.Context(t), newHost(t, m)
 		u, err := h.NewUD(&ud.Config{MaxPeers: 1})
-		check(t, err)
+		require.NoError(t, err)
 		var sinks [senders]*ud.Endpoint
 		for i := range sinks {
 			sinks[i], err = h.NewUD(nil)
-			check(t, err)
+			require.NoError(t, err)
 		}
 		inParallel(t, senders, senders*each, func(i int) error {
 			u.Forget(sinks[(i+1)%senders].LocalAddr())

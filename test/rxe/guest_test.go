@@ -10,8 +10,11 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
+	"github.com/purerdma/purerdma/test/fixture/device"
 	"github.com/purerdma/purerdma/test/rxe"
 )
 
@@ -25,18 +28,14 @@ func TestMain(m *testing.M) {
 func readText(t *testing.T, path ...string) string {
 	t.Helper()
 	data, err := os.ReadFile(filepath.Join(path...))
-	if err != nil {
-		t.Fatal(err)
-	}
+	require.NoError(t, err)
 	return strings.TrimSpace(string(data))
 }
 
 func shell(t *testing.T, script string) string {
 	t.Helper()
 	out, err := exec.Command("sh", "-ec", script).CombinedOutput()
-	if err != nil {
-		t.Fatalf("%s: %v\n%s", script, err, out)
-	}
+	require.NoError(t, err, "%s: %v\n%s", script, err, out)
 	return string(out)
 }
 
@@ -63,18 +62,15 @@ func gidIndex(t *testing.T, device string, addr netip.Addr) int {
 
 func checkLink(t *testing.T, link rxe.Link) {
 	t.Helper()
-	if !portActive(t, link.Name) {
-		t.Errorf("%s is not active", link.Name)
-	}
-	if !link.Addr.Is4() || !link.Addr6.Is6() || !link.Addr6.IsPrivate() || !link.LinkLocal.IsLinkLocalUnicast() {
-		t.Fatalf("addresses of the wrong kind: %+v", link)
-	}
+	assert.True(t, portActive(t, link.Name), "%s is not active", link.Name)
+	require.True(t, link.Addr.Is4(), "addresses of the wrong kind: %+v", link)
+	require.True(t, link.Addr6.Is6(), "addresses of the wrong kind: %+v", link)
+	require.True(t, link.Addr6.IsPrivate(), "addresses of the wrong kind: %+v", link)
+	require.True(t, link.LinkLocal.IsLinkLocalUnicast(), "addresses of the wrong kind: %+v", link)
 	for _, addr := range []netip.Addr{link.Addr, link.Addr6, link.LinkLocal} {
 		gidIndex(t, link.Name, addr)
 		listener, err := net.Listen("tcp", netip.AddrPortFrom(addr, 0).String())
-		if err != nil {
-			t.Fatal(err)
-		}
+		require.NoError(t, err)
 		listener.Close()
 	}
 }
@@ -86,23 +82,20 @@ func TestGuestLinkIsReadyAtOnce(t *testing.T) {
 func TestGuestChargesTheTestsOwnCgroup(t *testing.T) {
 	link := rxe.RequireGuest(t)
 	cgroup := "/sys/fs/cgroup" + strings.TrimPrefix(readText(t, "/proc/self/cgroup"), "0::")
-	if got := readText(t, cgroup, "cgroup.procs"); got != strconv.Itoa(os.Getpid()) {
-		t.Errorf("the cgroup holds %q, want only this process", got)
-	}
+	assert.Equal(t, strconv.Itoa(os.Getpid()), readText(t, cgroup, "cgroup.procs"))
 	shell(t, "ibv_devinfo -d "+link.Name)
 	shell(t, "echo "+link.Name+" hca_handle=0 >"+cgroup+"/rdma.max")
 	defer shell(t, "echo "+link.Name+" hca_handle=max >"+cgroup+"/rdma.max")
-	if out, err := exec.Command("ibv_devinfo", "-d", link.Name).CombinedOutput(); err == nil {
-		t.Errorf("rdma.max did not stop a context:\n%s", out)
-	}
+	out, err := exec.Command("ibv_devinfo", "-d", link.Name).CombinedOutput()
+	assert.Error(t, err, "rdma.max did not stop a context:\n%s", out)
 }
 
 func TestGuestHasRoomForManyConnections(t *testing.T) {
 	rxe.RequireGuest(t)
 	var limit unix.Rlimit
-	if err := unix.Getrlimit(unix.RLIMIT_NOFILE, &limit); err != nil || limit.Cur < 100_000 {
-		t.Errorf("nofile is %d (%v)", limit.Cur, err)
-	}
+	err := unix.Getrlimit(unix.RLIMIT_NOFILE, &limit)
+	assert.NoError(t, err)
+	assert.GreaterOrEqual(t, limit.Cur, uint64(100_000))
 }
 
 func TestGuestLoadsModulesOnDemand(t *testing.T) {
@@ -112,6 +105,7 @@ func TestGuestLoadsModulesOnDemand(t *testing.T) {
 
 // With the harness's own directory hidden, a guest is a real host that has a device.
 func TestRealHostLendsItsDeviceAndIsNotChanged(t *testing.T) {
+	device.OnlyFull(t, "it tests the harness")
 	rxe.RequireGuest(t)
 	out := shell(t, `unshare -m sh -ec 'mount -t tmpfs none /.guest; unset PURERDMA_KERNEL PURERDMA_STRICT; exec "$0" "$@"' '`+
 		os.Args[0]+`' -test.v -test.run 'TestRoleGets|TestExtraLink'`)
@@ -119,9 +113,7 @@ func TestRealHostLendsItsDeviceAndIsNotChanged(t *testing.T) {
 		"PASS: TestRoleGetsItsLinkArgumentsAndStreams/local", "SKIP: TestRoleGetsItsLinkArgumentsAndStreams/remote",
 		"SKIP: TestExtraLink", "using this machine's rxe0",
 	} {
-		if !strings.Contains(out, want) {
-			t.Errorf("the output lacks %q:\n%s", want, out)
-		}
+		assert.Contains(t, out, want)
 	}
 }
 
@@ -132,34 +124,25 @@ func TestExtraLinkCanBeBrokenAndIsRemoved(t *testing.T) {
 		link := rxe.NewLink(t, nil)
 		name = link.Name
 		checkLink(t, link.Link)
-		if err := link.Down(); err != nil || portActive(t, name) {
-			t.Fatalf("still up after Down: %v", err)
-		}
-		if err := link.Up(); err != nil {
-			t.Fatal(err)
-		}
+		err := link.Down()
+		require.NoError(t, err)
+		require.False(t, portActive(t, name), "still up after Down: %v", err)
+		require.NoError(t, link.Up())
 		checkLink(t, link.Link)
 		for _, remove := range []func() error{link.DeleteDevice, link.DeleteNetdev} {
-			if err := link.Up(); err != nil {
-				t.Fatal(err)
-			}
-			if err := remove(); err != nil || deviceExists(name) {
-				t.Fatalf("still there after deletion: %v", err)
-			}
+			require.NoError(t, link.Up())
+			err := remove()
+			require.NoError(t, err)
+			require.False(t, deviceExists(name), "still there after deletion: %v", err)
 		}
 	})
 	t.Run("configure", func(t *testing.T) {
 		prefix := netip.MustParsePrefix("fd00:1::7/64")
 		link := rxe.NewLink(t, &rxe.LinkConfig{Addrs: []netip.Prefix{prefix}, MTU: 9000})
 		name = link.Name
-		if link.Addr.IsValid() || link.Addr6 != prefix.Addr() {
-			t.Errorf("got %+v, want only %v", link.Link, prefix)
-		}
-		if mtu := readText(t, "/sys/class/net", link.Netdev, "mtu"); mtu != "9000" {
-			t.Errorf("the MTU is %s", mtu)
-		}
+		assert.False(t, link.Addr.IsValid(), "got %+v, want only %v", link.Link, prefix)
+		assert.Equal(t, prefix.Addr(), link.Addr6)
+		assert.Equal(t, "9000", readText(t, "/sys/class/net", link.Netdev, "mtu"))
 	})
-	if deviceExists(name) {
-		t.Errorf("%s outlived its test", name)
-	}
+	assert.False(t, deviceExists(name), "%s outlived its test", name)
 }

@@ -4,12 +4,12 @@ import (
 	"encoding/binary"
 	"fmt"
 	"os"
-	"regexp"
 	"slices"
 	"strings"
 	"testing"
 	"time"
 
+	"github.com/stretchr/testify/assert"
 	"golang.org/x/sys/unix"
 
 	"github.com/purerdma/purerdma/internal/abi"
@@ -44,9 +44,7 @@ func expectLeaks(t *testing.T, body func(), patterns ...string) {
 	leakPatience = 0
 	report := judge(t, body)
 	for _, pattern := range patterns {
-		if !regexp.MustCompile(pattern).MatchString(report) {
-			t.Errorf("the report lacks %q:\n%s", pattern, report)
-		}
+		assert.Regexp(t, pattern, report)
 	}
 }
 
@@ -81,14 +79,10 @@ func TestLeaksHiddenByClosingTheDevice(t *testing.T) {
 	sweep := func() {
 		dev := must(uverbs.Open(link.Name, nil))
 		makeOneOfEach(dev, link)
-		if err := dev.Close(); err != nil {
-			t.Error(err)
-		}
+		assert.NoError(t, dev.Close())
 	}
 	expectLeaks(t, sweep, eachKind(`\n%s: 1 still open when the device was closed`)...)
-	if report := judge(t, sweep, AllowOpenAtClose()); report != "" {
-		t.Errorf("with AllowOpenAtClose: %s", report)
-	}
+	assert.Empty(t, judge(t, sweep, AllowOpenAtClose()))
 }
 
 func TestLeaksInAContextThatStaysOpen(t *testing.T) {
@@ -99,9 +93,7 @@ func TestLeaksInAContextThatStaysOpen(t *testing.T) {
 	expectLeaks(t, func() { makeOneOfEach(dev, link) }, append(eachKind(`\n%s in the context of fd \d+: 1, was 0, handles`),
 		`objects of rxe0 charged to the cgroup: 7, was 0`, `qp resources of rxe0: 2, was 1`,
 		`pinned memory in KiB: \d+, was 0`, `ring mapping \w+-\w+ of /dev/infiniband/uverbs`)...)
-	if report := judge(t, func() { _ = must(dev.NewPD()).Close() }); report != "" {
-		t.Errorf("older objects were blamed on a clean test: %s", report)
-	}
+	assert.Empty(t, judge(t, func() { _ = must(dev.NewPD()).Close() }))
 }
 
 func TestLeakedDevice(t *testing.T) {
@@ -167,24 +159,20 @@ func TestLeakedFileAndGoroutine(t *testing.T) {
 }
 
 func TestWhatEndsSoonIsNoLeak(t *testing.T) {
-	if report := judge(t, func() {
+	assert.Empty(t, judge(t, func() {
 		file := must(os.Open(os.DevNull))
 		go func() {
 			time.Sleep(100 * time.Millisecond)
 			_ = file.Close()
 		}()
-	}); report != "" {
-		t.Error(report)
-	}
+	}))
 }
 
 func TestLinksAndPeersAreNoLeak(t *testing.T) {
 	RequireGuest(t)
 	CheckLeaks(t)
 	NewLink(t, nil)
-	if status := RequirePeer(t).Shell("true").Wait(); status != 0 {
-		t.Errorf("the peer's shell gave status %d", status)
-	}
+	assert.Zero(t, RequirePeer(t).Shell("true").Wait())
 }
 
 func BenchmarkCheckLeaks(b *testing.B) {

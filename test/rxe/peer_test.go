@@ -7,10 +7,13 @@ import (
 	"net"
 	"net/netip"
 	"os"
-	"strings"
 	"testing"
 	"time"
 
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/purerdma/purerdma/test/fixture/device"
 	"github.com/purerdma/purerdma/test/rxe"
 )
 
@@ -43,9 +46,7 @@ func reflectingPeer(t *testing.T) *rxe.Peer {
 func reflected(t *testing.T, addr netip.Addr, count int, wait time.Duration) (n int) {
 	t.Helper()
 	conn, err := net.ListenUDP("udp", nil)
-	if err != nil {
-		t.Fatal(err)
-	}
+	require.NoError(t, err)
 	defer conn.Close()
 	for range count {
 		if _, err := conn.WriteToUDPAddrPort([]byte("x"), netip.AddrPortFrom(addr, reflectPort)); err != nil {
@@ -66,14 +67,11 @@ func reflected(t *testing.T, addr netip.Addr, count int, wait time.Duration) (n 
 func reflectedOverLoss(t *testing.T, addr netip.Addr, count int) (n int) {
 	t.Helper()
 	conn, err := net.DialUDP("udp", nil, net.UDPAddrFromAddrPort(netip.AddrPortFrom(addr, reflectPort)))
-	if err != nil {
-		t.Fatal(err)
-	}
+	require.NoError(t, err)
 	defer conn.Close()
 	send := func(b byte) {
-		if _, err := conn.Write([]byte{b}); err != nil {
-			t.Fatal(err)
-		}
+		_, err := conn.Write([]byte{b})
+		require.NoError(t, err)
 	}
 	const datum, marker = 'x', 'm'
 	for range count {
@@ -97,9 +95,7 @@ func reflectedOverLoss(t *testing.T, addr netip.Addr, count int) (n int) {
 func checkReachable(t *testing.T, link rxe.Link) {
 	t.Helper()
 	for _, addr := range []netip.Addr{link.Addr, link.Addr6, link.LinkLocal} {
-		if reflected(t, addr, 1, 20*time.Second) != 1 {
-			t.Fatalf("%v does not answer", addr)
-		}
+		require.Equal(t, 1, reflected(t, addr, 1, 20*time.Second))
 	}
 }
 
@@ -107,108 +103,95 @@ func checkReachable(t *testing.T, link rxe.Link) {
 const awaitPingPong = "until grep -q ':4853 [0:]* 0A' /proc/net/tcp*; do sleep 0.05; done"
 
 func TestPeerIsAnotherMachineThatRoCEReaches(t *testing.T) {
+	device.OnlyFull(t, "it tests the harness")
 	peer := rxe.RequirePeer(t)
 	checkLink(t, peer.Local)
-	if peer.Shell("cat /proc/sys/kernel/random/boot_id").ReadLine() == readText(t, "/proc/sys/kernel/random/boot_id") {
-		t.Error("the peer runs on this kernel")
-	}
+	assert.NotEqual(t, readText(t, "/proc/sys/kernel/random/boot_id"), peer.Shell("cat /proc/sys/kernel/random/boot_id").ReadLine(), "the peer runs on this kernel")
 	// Both ends list their GIDs in the same order.
 	pingPong := fmt.Sprintf("ibv_rc_pingpong -d %s -g %d -n 5 -e", peer.Local.Name, gidIndex(t, peer.Local.Name, peer.Local.Addr))
 	server := peer.Shell(pingPong + " & " + awaitPingPong + "; echo listening; wait $!")
 	for server.ReadLine() != "listening" {
 	}
-	if out := shell(t, pingPong+" "+peer.Remote.Addr.String()); !strings.Contains(out, "5 iters") || server.Wait() != 0 {
-		t.Errorf("the ping-pong did not finish:\n%s", out)
-	}
+	out := shell(t, pingPong+" "+peer.Remote.Addr.String())
+	assert.Contains(t, out, "5 iters")
+	assert.Zero(t, server.Wait())
 }
 
 func TestBlockRoCEStopsNothingElse(t *testing.T) {
+	device.OnlyFull(t, "it tests the harness")
 	peer := reflectingPeer(t)
 	// arrived counts the datagrams that the peer's UDP sockets, rxe's among them, have been given.
 	arrived := func() (n int) {
 		line := peer.Shell("awk '/^Udp: [0-9]/ || /^Udp6InDatagrams/ { n += $2 } END { print n }' /proc/net/snmp /proc/net/snmp6").ReadLine()
-		if _, err := fmt.Sscan(line, &n); err != nil {
-			t.Fatal(err)
-		}
+		_, err := fmt.Sscan(line, &n)
+		require.NoError(t, err)
 		return n
 	}
 	probe := func() int {
 		before := arrived()
 		for _, addr := range []netip.Addr{peer.Remote.Addr, peer.Remote.Addr6} {
 			conn, err := net.Dial("udp", netip.AddrPortFrom(addr, 4791).String())
-			if err != nil {
-				t.Fatal(err)
-			}
+			require.NoError(t, err)
 			defer conn.Close()
-			if _, err := conn.Write(make([]byte, 32)); err != nil {
-				t.Fatal(err)
-			}
+			_, err = conn.Write(make([]byte, 32))
+			require.NoError(t, err)
 		}
 		checkReachable(t, peer.Remote) // three more, behind those two
 		return arrived() - before - 3
 	}
 	peer.BlockRoCE()
-	if n := probe(); n != 0 {
-		t.Errorf("%d datagrams reached the blocked port", n)
-	}
+	assert.Zero(t, probe())
 	peer.Restore()
-	if n := probe(); n != 2 {
-		t.Errorf("%d of 2 datagrams reached the open port", n)
-	}
+	assert.Equal(t, 2, probe())
 }
 
 func TestLossDropsAboutItsShare(t *testing.T) {
+	device.OnlyFull(t, "it tests the harness")
 	peer := reflectingPeer(t)
 	checkReachable(t, peer.Remote)
 	peer.SetLoss(0.3)
 	// 0.7 * 0.7 of them come back: 74, with a standard deviation of 6.
-	if n := reflectedOverLoss(t, peer.Remote.Addr, 150); n < 40 || n > 110 {
-		t.Errorf("%d of 150 came back", n)
-	}
+	n := reflectedOverLoss(t, peer.Remote.Addr, 150)
+	assert.GreaterOrEqual(t, n, 40)
+	assert.LessOrEqual(t, n, 110)
 	peer.SetLoss(0)
-	if n := reflected(t, peer.Remote.Addr, 50, 20*time.Second); n != 50 {
-		t.Errorf("%d of 50 came back over a sound wire", n)
-	}
+	assert.Equal(t, 50, reflected(t, peer.Remote.Addr, 50, 20*time.Second))
 }
 
 func TestDelayAppliesEachWay(t *testing.T) {
+	device.OnlyFull(t, "it tests the harness")
 	peer := reflectingPeer(t)
 	checkReachable(t, peer.Remote)
 	const delay = 200 * time.Millisecond
 	peer.SetDelay(delay)
 	start := time.Now()
-	if n := reflected(t, peer.Remote.Addr, 1, 20*time.Second); n != 1 || time.Since(start) < 2*delay*9/10 {
-		t.Errorf("%d came back, after %v", n, time.Since(start))
-	}
+	n := reflected(t, peer.Remote.Addr, 1, 20*time.Second)
+	assert.Equal(t, 1, n)
+	assert.GreaterOrEqual(t, time.Since(start), 2*delay*9/10)
 }
 
 func TestMTUIsSetForEachEnd(t *testing.T) {
+	device.OnlyFull(t, "it tests the harness")
 	peer := reflectingPeer(t)
 	peer.SetMTU(9000, 600)
-	if out := shell(t, "ibv_devinfo -d "+peer.Local.Name+" | grep active_mtu"); !strings.Contains(out, "4096") {
-		t.Errorf("here: %s", out)
-	}
-	if out, _ := io.ReadAll(peer.Shell("ibv_devinfo | grep active_mtu")); !strings.Contains(string(out), "512") {
-		t.Errorf("there: %s", out)
-	}
+	assert.Contains(t, shell(t, "ibv_devinfo -d "+peer.Local.Name+" | grep active_mtu"), "4096")
+	out, _ := io.ReadAll(peer.Shell("ibv_devinfo | grep active_mtu"))
+	assert.Contains(t, string(out), "512")
 	peer.Restore()
 	checkReachable(t, peer.Remote)
 }
 
 func TestOutagesSpareTheControlPathAndEnd(t *testing.T) {
+	device.OnlyFull(t, "it tests the harness")
 	peer := reflectingPeer(t)
 	echo := peer.Shell("cat")
 	for name, outage := range map[string]func(){"Cut": peer.Cut, "LocalDown": peer.LocalDown, "RemoteDown": peer.RemoteDown} {
 		outage()
-		if reflected(t, peer.Remote.Addr, 1, 200*time.Millisecond) != 0 {
-			t.Errorf("%s: a datagram came back", name)
-		}
-		if active := portActive(t, peer.Local.Name); active == (name == "LocalDown") {
-			t.Errorf("%s: the local port is active: %v", name, active)
-		}
-		if _, err := fmt.Fprintln(echo, name); err != nil || echo.ReadLine() != name {
-			t.Errorf("%s: lost control of the peer: %v", name, err)
-		}
+		assert.Zero(t, reflected(t, peer.Remote.Addr, 1, 200*time.Millisecond), "%s: a datagram came back", name)
+		assert.Equal(t, name != "LocalDown", portActive(t, peer.Local.Name))
+		_, err := fmt.Fprintln(echo, name)
+		assert.NoError(t, err)
+		assert.Equal(t, name, echo.ReadLine())
 		peer.Restore()
 		checkLink(t, peer.Local)
 		checkReachable(t, peer.Remote)
@@ -216,6 +199,7 @@ func TestOutagesSpareTheControlPathAndEnd(t *testing.T) {
 }
 
 func TestFaultsEndWithTheirTest(t *testing.T) {
+	device.OnlyFull(t, "it tests the harness")
 	rxe.RequireGuest(t)
 	var device string
 	t.Run("break", func(t *testing.T) {
@@ -225,8 +209,6 @@ func TestFaultsEndWithTheirTest(t *testing.T) {
 		peer.Cut()
 		peer.RemoteDown()
 	})
-	if deviceExists(device) {
-		t.Errorf("%s outlived its test", device)
-	}
+	assert.False(t, deviceExists(device), "%s outlived its test", device)
 	checkReachable(t, reflectingPeer(t).Remote)
 }

@@ -7,11 +7,14 @@ import (
 	"fmt"
 	"io"
 	"os"
-	"strings"
 	"syscall"
 	"testing"
 	"time"
 
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/purerdma/purerdma/test/fixture/device"
 	"github.com/purerdma/purerdma/test/rxe"
 )
 
@@ -36,42 +39,37 @@ func onBothHosts(t *testing.T, test func(*testing.T, rxe.Link, starter)) {
 }
 
 func TestRoleGetsItsLinkArgumentsAndStreams(t *testing.T) {
+	device.OnlyFull(t, "it tests the harness")
 	onBothHosts(t, func(t *testing.T, link rxe.Link, start starter) {
 		echo := start("echo", "a b", "-c")
-		if got, want := echo.ReadLine(), link.Addr.String()+" [a b -c]"; got != want {
-			t.Errorf("got %q, want %q", got, want)
-		}
+		got, want := echo.ReadLine(), link.Addr.String()+" [a b -c]"
+		assert.Equal(t, want, got)
 		// More than the pipes hold, with nobody reading yet.
 		sent := make([]byte, 300<<10)
 		_, _ = rand.Read(sent)
-		if _, err := echo.Write(sent); err != nil {
-			t.Fatal(err)
-		}
-		if err := echo.CloseStdin(); err != nil {
-			t.Fatal(err)
-		}
-		if status := echo.Wait(); status != 0 {
-			t.Errorf("status %d", status)
-		}
-		if got, err := io.ReadAll(echo); err != nil || !bytes.Equal(got, sent) {
-			t.Errorf("got %d bytes back of %d, or other ones: %v", len(got), len(sent), err)
-		}
+		_, err := echo.Write(sent)
+		require.NoError(t, err)
+		require.NoError(t, echo.CloseStdin())
+		assert.Zero(t, echo.Wait())
+		back, err := io.ReadAll(echo)
+		assert.NoError(t, err)
+		assert.True(t, bytes.Equal(back, sent), "got %d bytes back of %d, or other ones", len(back), len(sent))
 
 		failing := start("fail")
-		if status := failing.Wait(); status != 1 || !strings.Contains(failing.Stderr(), "on purpose") {
-			t.Errorf("status %d, stderr %q", status, failing.Stderr())
-		}
+		status := failing.Wait()
+		assert.Equal(t, 1, status)
+		assert.Contains(t, failing.Stderr(), "on purpose")
 	})
 }
 
 func TestRoleCanBeFrozenAndKilled(t *testing.T) {
+	device.OnlyFull(t, "it tests the harness")
 	onBothHosts(t, func(t *testing.T, _ rxe.Link, start starter) {
 		echo := start("echo")
 		echo.ReadLine()
 		echo.Signal(syscall.SIGSTOP)
-		if _, err := echo.Write([]byte("x")); err != nil {
-			t.Fatal(err)
-		}
+		_, err := echo.Write([]byte("x"))
+		require.NoError(t, err)
 		answered := make(chan error, 1)
 		go func() {
 			_, err := echo.Read(make([]byte, 1))
@@ -83,23 +81,18 @@ func TestRoleCanBeFrozenAndKilled(t *testing.T) {
 		case <-time.After(200 * time.Millisecond):
 		}
 		echo.Signal(syscall.SIGCONT)
-		if err := <-answered; err != nil {
-			t.Fatal(err)
-		}
+		require.NoError(t, <-answered)
 		echo.Kill()
-		if status := echo.Wait(); status != 128+int(syscall.SIGKILL) {
-			t.Errorf("status %d after Kill", status)
-		}
+		assert.Equal(t, 128+int(syscall.SIGKILL), echo.Wait())
 	})
 }
 
 func TestProcessesEndWithTheirTest(t *testing.T) {
+	device.OnlyFull(t, "it tests the harness")
 	rxe.RequireGuest(t)
 	var pid string
 	t.Run("start", func(t *testing.T) {
 		pid = rxe.RequirePeer(t).Shell("sleep 1000 & echo $!; wait").ReadLine()
 	})
-	if status := rxe.RequirePeer(t).Shell("while kill -0 " + pid + "; do sleep 0.1; done; exit 7").Wait(); status != 7 {
-		t.Errorf("status %d", status)
-	}
+	assert.Equal(t, 7, rxe.RequirePeer(t).Shell("while kill -0 "+pid+"; do sleep 0.1; done; exit 7").Wait())
 }

@@ -2,22 +2,25 @@ package rxe_test
 
 import (
 	"io"
-	"strings"
 	"testing"
 
+	"github.com/stretchr/testify/require"
+
+	"github.com/purerdma/purerdma/test/fixture/device"
 	"github.com/purerdma/purerdma/test/rxe"
 )
 
 // The script runs on the second guest, where rdma_rxe can be unloaded under no other test.
 func TestSetupScript(t *testing.T) {
+	device.OnlyFull(t, "it tests the harness")
 	peer := rxe.RequirePeer(t)
 	step := func(name, script string, wantStatus int, want string) {
 		t.Helper()
 		process := peer.Shell("exec 2>&1; set -e; setup=../../scripts/setup-rxe.sh; " + script)
 		status := process.Wait()
-		if out, _ := io.ReadAll(process); status != wantStatus || !strings.Contains(string(out), want) {
-			t.Fatalf("%s: want status %d and %q, got %d and:\n%s", name, wantStatus, want, status, out)
-		}
+		out, _ := io.ReadAll(process)
+		require.Equal(t, wantStatus, status)
+		require.Contains(t, string(out), want)
 	}
 	wire := peer.Remote
 

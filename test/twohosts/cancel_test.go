@@ -6,12 +6,16 @@ import (
 	"testing"
 	"time"
 
+	"github.com/stretchr/testify/require"
+
 	"github.com/purerdma/purerdma/rc"
 	"github.com/purerdma/purerdma/test/fixture/cmtest"
+	"github.com/purerdma/purerdma/test/fixture/device"
 	"github.com/purerdma/purerdma/test/rxe"
 )
 
 func TestCancelledReadLeavesItsBufferAlone(t *testing.T) {
+	device.OneKernel(t, "it waits out a long delay")
 	rxe.CheckLeaks(t)
 	peer := rxe.RequirePeer(t)
 	s, host := startServer(peer, cmtest.SCM), openWire(t, peer, cmtest.SCM)
@@ -21,9 +25,7 @@ func TestCancelledReadLeavesItsBufferAlone(t *testing.T) {
 	} {
 		// A read that outran its cancellation shows nothing, so it is given a longer way.
 		for delay := 100 * time.Millisecond; !cancelRead(t, peer, s, host, delay, due); delay *= 2 {
-			if delay > 3*time.Second {
-				t.Fatalf("no read was cancelled %s", name)
-			}
+			require.LessOrEqual(t, delay, 3*time.Second, "no read was cancelled %s", name)
 		}
 	}
 }
@@ -62,9 +64,7 @@ func cancelRead(t *testing.T, peer *rxe.Peer, s server, d dialer, delay time.Dur
 	for last := now - alone; now-last >= alone; last, now = now, counter(t, received) {
 		checkEcho(t, other)
 	}
-	if n := bytes.Count(buf.Bytes(), []byte{0xa5}); n != buf.Len() {
-		t.Fatalf("%d bytes of the buffer changed after Read had returned", buf.Len()-n)
-	}
+	require.Equal(t, buf.Len(), bytes.Count(buf.Bytes(), []byte{0xa5}), "bytes of the buffer that stayed as they were after Read had returned")
 	t.Logf("%d bytes arrived after Read had returned", now-before)
 	return now-before >= alone
 }

@@ -13,6 +13,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/stretchr/testify/require"
+
 	"github.com/purerdma/purerdma/rc"
 	"github.com/purerdma/purerdma/test/fixture/cmtest"
 	"github.com/purerdma/purerdma/test/rxe"
@@ -47,7 +49,7 @@ func openWire(t *testing.T, peer *rxe.Peer, m cmtest.Manager) *cmtest.Host {
 func (s server) dial(t *testing.T, d dialer, wanted service, cfg *rc.Config) *rc.Endpoint {
 	t.Helper()
 	ep, err := d.Dial(cmtest.Context(t), s.address, []byte{byte(wanted)}, cfg)
-	cmtest.Check(t, err)
+	require.NoError(t, err)
 	t.Cleanup(func() { ep.Close() })
 	return ep
 }
@@ -58,42 +60,42 @@ func (s server) dialShared(t *testing.T, d dialer, cfg *rc.Config) (ep *rc.Endpo
 	ep = s.dial(t, d, share, cfg)
 	handle := make([]byte, rc.RemoteSize)
 	_, err := ep.Recv(cmtest.Context(t), handle)
-	cmtest.Check(t, err)
-	cmtest.Check(t, remote.UnmarshalBinary(handle))
+	require.NoError(t, err)
+	require.NoError(t, remote.UnmarshalBinary(handle))
 	return ep, remote
 }
 
 func (s server) dialStream(t *testing.T, d dialer, wanted service, cfg *rc.StreamConfig) *rc.Conn {
 	t.Helper()
 	conn, err := d.DialStream(cmtest.Context(t), s.streamAddress, cfg)
-	cmtest.Check(t, err)
+	require.NoError(t, err)
 	t.Cleanup(func() { conn.Close() })
-	cmtest.Check(t, conn.SetDeadline(time.Now().Add(cmtest.Patience)))
+	require.NoError(t, conn.SetDeadline(time.Now().Add(cmtest.Patience)))
 	_, err = conn.Write([]byte{byte(wanted)})
-	cmtest.Check(t, err)
+	require.NoError(t, err)
 	return conn.(*rc.Conn)
 }
 
 func (s server) dialUD(t *testing.T, d dialer) (*ud.Endpoint, ud.Addr) {
 	t.Helper()
 	u, err := d.NewUD(nil)
-	cmtest.Check(t, err)
+	require.NoError(t, err)
 	found, err := d.DialUD(cmtest.Context(t), u, s.address, nil)
-	cmtest.Check(t, err)
+	require.NoError(t, err)
 	return u, found.Addr
 }
 
 func register(t *testing.T, ep *rc.Endpoint, data []byte) rc.Buffer {
 	t.Helper()
 	region, err := ep.Register(data)
-	cmtest.Check(t, err)
+	require.NoError(t, err)
 	return region.Buffer()
 }
 
 func checkEcho(t *testing.T, ep *rc.Endpoint) {
 	t.Helper()
 	sent := pattern(ep.Info().MaxMessage)
-	cmtest.Check(t, ep.Send(cmtest.Context(t), sent))
+	require.NoError(t, ep.Send(cmtest.Context(t), sent))
 	checkRecv(t, ep, sent)
 }
 
@@ -101,43 +103,36 @@ func checkRecv(t *testing.T, ep *rc.Endpoint, want []byte) {
 	t.Helper()
 	got := make([]byte, ep.Info().MaxMessage)
 	n, err := ep.Recv(cmtest.Context(t), got)
-	cmtest.Check(t, err)
-	if !bytes.Equal(got[:n], want) {
-		t.Fatalf("received %d bytes that are not the %d that were sent", n, len(want))
-	}
+	require.NoError(t, err)
+	require.True(t, bytes.Equal(got[:n], want), "received %d bytes that are not the %d that were sent", n, len(want))
 }
 
 func checkStreamEcho(t *testing.T, conn net.Conn) {
 	t.Helper()
 	sent, got := pattern(20000), make([]byte, 20000)
 	_, err := conn.Write(sent)
-	cmtest.Check(t, err)
+	require.NoError(t, err)
 	_, err = io.ReadFull(conn, got)
-	cmtest.Check(t, err)
-	if !bytes.Equal(got, sent) {
-		t.Fatal("the stream's echo differs from what was written")
-	}
+	require.NoError(t, err)
+	require.True(t, bytes.Equal(got, sent), "the stream's echo differs from what was written")
 }
 
 // checkRead reads the first size bytes of what dialShared returned.
 func checkRead(t *testing.T, ep *rc.Endpoint, remote rc.Remote, size int) {
 	t.Helper()
 	buf := register(t, ep, make([]byte, size))
-	cmtest.Check(t, ep.Read(cmtest.Context(t), buf, remote, 0))
-	if !bytes.Equal(buf.Bytes(), pattern(size)) {
-		t.Fatal("what was read differs from the server's memory")
-	}
+	require.NoError(t, ep.Read(cmtest.Context(t), buf, remote, 0))
+	require.True(t, bytes.Equal(buf.Bytes(), pattern(size)), "what was read differs from the server's memory")
 }
 
 func checkDatagramEcho(t *testing.T, u *ud.Endpoint, to ud.Addr, size int) {
 	t.Helper()
 	ctx, sent, got := cmtest.Context(t), pattern(size), make([]byte, size)
-	cmtest.Check(t, u.SendTo(ctx, sent, to))
+	require.NoError(t, u.SendTo(ctx, sent, to))
 	n, from, err := u.RecvFrom(ctx, got)
-	cmtest.Check(t, err)
-	if from != to || !bytes.Equal(got[:n], sent) {
-		t.Fatalf("%d bytes from %v are not the echo of %d to %v", n, from, size, to)
-	}
+	require.NoError(t, err)
+	require.Equal(t, to, from)
+	require.True(t, bytes.Equal(got[:n], sent), "%d bytes from %v are not the echo of %d to %v", n, from, size, to)
 }
 
 // blockedCalls holds calls that run on goroutines, by name.
@@ -218,8 +213,8 @@ var stacks = make([]byte, 1<<20)
 func counter(t *testing.T, path string) int {
 	t.Helper()
 	text, err := os.ReadFile(path)
-	cmtest.Check(t, err)
+	require.NoError(t, err)
 	n, err := strconv.Atoi(strings.TrimSpace(string(text)))
-	cmtest.Check(t, err)
+	require.NoError(t, err)
 	return n
 }

@@ -6,37 +6,40 @@ import (
 	"testing"
 	"time"
 
+	"github.com/stretchr/testify/require"
 	"github.com/vishvananda/netlink"
 
 	"github.com/purerdma/purerdma/cr"
 	"github.com/purerdma/purerdma/rc"
 	"github.com/purerdma/purerdma/test/fixture/cmtest"
+	"github.com/purerdma/purerdma/test/fixture/device"
 	"github.com/purerdma/purerdma/test/rxe"
 	"github.com/purerdma/purerdma/ud"
 )
 
 func TestUnreachablePeerDelaysNoOther(t *testing.T) {
+	device.OneKernel(t, "it waits for neighbours that do not answer")
 	rxe.CheckLeaks(t)
 	peer := rxe.RequirePeer(t)
 	s, host := startServer(peer, cmtest.SCM), openWire(t, peer, cmtest.SCM)
 	u, err := host.NewUD(nil)
-	cmtest.Check(t, err)
+	require.NoError(t, err)
 	near, err := host.NewUD(nil)
-	cmtest.Check(t, err)
+	require.NoError(t, err)
 	far := ud.NewAddr(peer.Remote.Addr.As16(), 17, cr.UDQKey)
 	small := &rc.Config{MaxMessage: 64, AckTimeout: time.Minute, ProbeTimeout: time.Minute}
 
 	// These use the adapter, listener and UD endpoint that the stuck call is on.
 	handshake := func(t *testing.T) {
 		dialed, accepted := host.Pair(t, small, small)
-		cmtest.Check(t, dialed.Close())
-		cmtest.Check(t, accepted.Close())
+		require.NoError(t, dialed.Close())
+		require.NoError(t, accepted.Close())
 	}
 	datagram := func(t *testing.T) {
 		ctx := cmtest.Context(t)
 		u.Forget(near.LocalAddr())
-		cmtest.Check(t, u.SendTo(ctx, nil, near.LocalAddr()))
-		cmtest.Check(t, errorOf(near.RecvMessage(ctx, nil)))
+		require.NoError(t, u.SendTo(ctx, nil, near.LocalAddr()))
+		require.NoError(t, errorOf(near.RecvMessage(ctx, nil)))
 	}
 	others := func(t *testing.T) {
 		handshake(t)
@@ -66,7 +69,7 @@ func TestUnreachablePeerDelaysNoOther(t *testing.T) {
 	})
 	t.Run("Accept at its move to RTR", func(t *testing.T) {
 		poller, err := cr.NewPoller(nil)
-		cmtest.Check(t, err)
+		require.NoError(t, err)
 		defer poller.Close()
 		checkOvertaken(t, "uverbs.(*QP).Modify(", others, func(ctx context.Context) error {
 			// The request comes by loopback, and names the GID that is cut off.
@@ -99,9 +102,7 @@ func checkOvertaken(t *testing.T, function string, others func(*testing.T), stuc
 		overtaken := goroutinesIn(function) > 0
 		cancel()
 		err := <-result
-		if err == nil {
-			t.Fatal("a call to the unreachable peer succeeded")
-		}
+		require.Error(t, err, "a call to the unreachable peer succeeded")
 		if t.Log(err); overtaken {
 			return
 		}
@@ -112,10 +113,10 @@ func checkOvertaken(t *testing.T, function string, others func(*testing.T), stuc
 // forgetNeighbours makes the kernel ask for the other host's hardware address again.
 func forgetNeighbours(t *testing.T, link rxe.Link) {
 	netdev, err := netlink.LinkByName(link.Netdev)
-	cmtest.Check(t, err)
+	require.NoError(t, err)
 	neighbours, err := netlink.NeighList(netdev.Attrs().Index, netlink.FAMILY_V4)
-	cmtest.Check(t, err)
+	require.NoError(t, err)
 	for _, neighbour := range neighbours {
-		cmtest.Check(t, netlink.NeighDel(&neighbour))
+		require.NoError(t, netlink.NeighDel(&neighbour))
 	}
 }

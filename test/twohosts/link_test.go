@@ -4,6 +4,9 @@ import (
 	"testing"
 	"time"
 
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
 	"github.com/purerdma/purerdma/test/fixture/cmtest"
 	"github.com/purerdma/purerdma/test/rxe"
 	"github.com/purerdma/purerdma/uverbs"
@@ -17,9 +20,7 @@ func TestLinkGoesDownAndComesBack(t *testing.T) {
 		peer := rxe.RequirePeer(t)
 		// Later tests get a new device there, with a sound QP 1.
 		t.Cleanup(func() {
-			if status := peer.Shell("rdma link delete " + peer.Remote.Name).Wait(); status != 0 {
-				t.Errorf("deleting the other host's device ended with status %d", status)
-			}
+			assert.Zero(t, peer.Shell("rdma link delete "+peer.Remote.Name).Wait())
 		})
 		s, host, ctx := startServer(peer, m), openWire(t, peer, m), cmtest.Context(t)
 		u, to := s.dialUD(t, host)
@@ -39,7 +40,7 @@ func TestLinkGoesDownAndComesBack(t *testing.T) {
 		// A PacketConn waits on, as a UDP socket does.
 		patient, _ := s.dialUD(t, host)
 		packets := patient.PacketConn()
-		cmtest.Check(t, packets.SetDeadline(time.Now().Add(cmtest.Patience)))
+		require.NoError(t, packets.SetDeadline(time.Now().Add(cmtest.Patience)))
 		calls := blockedCalls{}
 		calls.start(t, "ReadFrom", func() error {
 			_, _, err := packets.ReadFrom(make([]byte, 100))
@@ -54,14 +55,14 @@ func TestLinkGoesDownAndComesBack(t *testing.T) {
 		peer.LocalDown()
 		calls.checkFail(t, uverbs.ErrPortDown)
 		checkCause(t, "SendTo", u.SendTo(ctx, nil, to), uverbs.ErrPortDown)
-		if _, err := host.Dial(ctx, s.address, []byte{byte(echo)}, nil); err == nil || ctx.Err() != nil {
-			t.Errorf("Dial over a link that is down returned %v", err)
-		}
+		_, err := host.Dial(ctx, s.address, []byte{byte(echo)}, nil)
+		assert.Error(t, err)
+		assert.NoError(t, ctx.Err())
 
 		peer.Restore()
 		checkAll()
-		cmtest.Check(t, errorOf(packets.WriteTo([]byte("back"), to)))
-		cmtest.Check(t, <-packetRead)
+		require.NoError(t, errorOf(packets.WriteTo([]byte("back"), to)))
+		require.NoError(t, <-packetRead)
 
 		// The server's listeners and UD endpoint outlive its own link too.
 		peer.RemoteDown()

@@ -9,7 +9,11 @@ import (
 	"testing"
 	"time"
 
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
 	"github.com/purerdma/purerdma/test/fixture/cmtest"
+	"github.com/purerdma/purerdma/test/fixture/device"
 	"github.com/purerdma/purerdma/test/rxe"
 )
 
@@ -23,9 +27,7 @@ func loseTwoPercent(t *testing.T, peer *rxe.Peer) (checkResent func()) {
 		t.Helper()
 		resent := counter(t, path) - before
 		t.Logf("%d retransmissions in %v", resent, time.Since(start).Round(time.Millisecond))
-		if resent == 0 {
-			t.Error("the wire lost nothing")
-		}
+		assert.NotZero(t, resent, "the wire lost nothing")
 	}
 }
 
@@ -50,30 +52,27 @@ func TestEveryOperationSurvivesLoss(t *testing.T) {
 		for _, message := range messages {
 			checkRecv(t, ep, message)
 		}
-		cmtest.Check(t, errorOf(sent()))
+		require.NoError(t, errorOf(sent()))
 
 		// An addition that was sent twice must count once.
 		for i := range uint64(30) {
 			old, err := ep.FetchAdd(ctx, remote, 0, 1)
-			cmtest.Check(t, err)
-			if added := old - binary.NativeEndian.Uint64(source); added != i {
-				t.Fatalf("%d additions added %d", i, added)
-			}
+			require.NoError(t, err)
+			require.Equal(t, i, old-binary.NativeEndian.Uint64(source))
 		}
 
 		const size = 128 << 10
 		written, read := register(t, ep, source[size:][:size]), register(t, ep, make([]byte, size))
-		cmtest.Check(t, ep.Write(ctx, written, remote, 0))
-		cmtest.Check(t, ep.Read(ctx, read, remote, 0))
-		if !bytes.Equal(read.Bytes(), written.Bytes()) {
-			t.Error("what was read back differs from what was written")
-		}
+		require.NoError(t, ep.Write(ctx, written, remote, 0))
+		require.NoError(t, ep.Read(ctx, read, remote, 0))
+		assert.True(t, bytes.Equal(read.Bytes(), written.Bytes()), "what was read back differs from what was written")
 		checkResent()
 		peer.Restore()
 	})
 }
 
 func TestStreamSurvivesLoss(t *testing.T) {
+	device.OneKernel(t, "TestEveryOperationSurvivesLoss tries each kernel's retransmission")
 	size := cmtest.Scale(1<<20, 64<<20)
 	rxe.CheckLeaks(t)
 	peer := rxe.RequirePeer(t)
@@ -83,18 +82,15 @@ func TestStreamSurvivesLoss(t *testing.T) {
 	checkResent := loseTwoPercent(t, peer)
 
 	for len(data) > 0 {
-		cmtest.Check(t, conn.SetDeadline(time.Now().Add(cmtest.Patience)))
+		require.NoError(t, conn.SetDeadline(time.Now().Add(cmtest.Patience)))
 		n, err := conn.Write(data[:min(len(data), 1+random.IntN(1<<(4+random.IntN(15))))])
-		if data = data[n:]; err != nil {
-			t.Fatalf("after %d bytes: %v", size-len(data), err)
-		}
+		data = data[n:]
+		require.NoError(t, err, "after %d bytes: %v", size-len(data), err)
 	}
-	cmtest.Check(t, conn.CloseWrite())
+	require.NoError(t, conn.CloseWrite())
 	got, err := io.ReadAll(conn)
-	cmtest.Check(t, err)
-	if !bytes.Equal(got, want[:]) {
-		t.Errorf("the server's SHA-256 of %d bytes is %x, want %x", size, got, want)
-	}
+	require.NoError(t, err)
+	assert.True(t, bytes.Equal(got, want[:]), "the server's SHA-256 of %d bytes is %x, want %x", size, got, want)
 	checkResent()
 	peer.Restore()
 }

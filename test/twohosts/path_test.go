@@ -3,17 +3,20 @@ package twohosts
 import (
 	"fmt"
 	"os"
-	"strings"
 	"testing"
 	"time"
 
+	"github.com/stretchr/testify/assert"
+
 	"github.com/purerdma/purerdma/rc"
 	"github.com/purerdma/purerdma/test/fixture/cmtest"
+	"github.com/purerdma/purerdma/test/fixture/device"
 	"github.com/purerdma/purerdma/test/rxe"
 	"github.com/purerdma/purerdma/uverbs"
 )
 
 func TestHostsAgreeOnTheSmallerMTU(t *testing.T) {
+	device.OneKernel(t, "it tests the handshake")
 	for _, c := range []struct {
 		dialer, listener int
 		want             uverbs.MTU
@@ -25,9 +28,7 @@ func TestHostsAgreeOnTheSmallerMTU(t *testing.T) {
 			s, host := startServer(peer, cmtest.SCM), openWire(t, peer, cmtest.SCM)
 
 			ep, remote := s.dialShared(t, host, nil)
-			if got := ep.Info().MTU; got != c.want {
-				t.Errorf("the path MTU is %d, want %d", got, c.want)
-			}
+			assert.Equal(t, c.want, ep.Info().MTU)
 			checkEcho(t, ep)
 			checkRead(t, ep, remote, 64<<10)
 			checkStreamEcho(t, s.dialStream(t, host, echo, nil))
@@ -38,6 +39,7 @@ func TestHostsAgreeOnTheSmallerMTU(t *testing.T) {
 }
 
 func TestDialExplainsThatRoCEIsBlocked(t *testing.T) {
+	device.OneKernel(t, "it tests the handshake")
 	rxe.CheckLeaks(t)
 	peer := rxe.RequirePeer(t)
 	s, host, ctx := startServer(peer, cmtest.SCM), openWire(t, peer, cmtest.SCM), cmtest.Context(t)
@@ -58,9 +60,7 @@ func TestDialExplainsThatRoCEIsBlocked(t *testing.T) {
 			rc.ErrUnreachable.Error(), "from GID " + peer.Local.Addr.String(), "to GID " + peer.Remote.Addr.String(),
 			"firewall", "UDP port 4791",
 		} {
-			if !strings.Contains(fmt.Sprint(c.err), want) {
-				t.Errorf("the error of %s lacks %q: %v", c.name, want, c.err)
-			}
+			assert.Contains(t, fmt.Sprint(c.err), want, "the error of %s lacks %q: %v", c.name, want, c.err)
 		}
 	}
 

@@ -8,10 +8,14 @@ import (
 	"testing"
 	"time"
 
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
 	"github.com/purerdma/purerdma/cma"
 	"github.com/purerdma/purerdma/rc"
 	"github.com/purerdma/purerdma/scm"
 	"github.com/purerdma/purerdma/test/fixture/cmtest"
+	"github.com/purerdma/purerdma/test/fixture/device"
 	"github.com/purerdma/purerdma/test/rxe"
 )
 
@@ -19,8 +23,8 @@ const keepAlive = 3 * time.Second
 
 func openWithKeepAlive(t *testing.T, peer *rxe.Peer) *scm.Adapter {
 	a, err := scm.Open(peer.Local.Name, &scm.Config{KeepAlive: keepAlive})
-	cmtest.Check(t, err)
-	t.Cleanup(func() { cmtest.Check(t, a.Close()) })
+	require.NoError(t, err)
+	t.Cleanup(func() { require.NoError(t, a.Close()) })
 	return a
 }
 
@@ -51,17 +55,18 @@ func TestKilledPeerFailsBlockedCalls(t *testing.T) {
 // A host whose kernel is frozen and one that is cut off look the same from
 // outside: the link stays up, and neither TCP nor RoCE gets an answer.
 func TestSilentHostIsNoticedWithinKeepAlive(t *testing.T) {
+	device.OneKernel(t, "it waits out KeepAlive")
 	rxe.CheckLeaks(t)
 	peer := rxe.RequirePeer(t)
 	s, a, ctx := startServer(peer, cmtest.SCM), openWithKeepAlive(t, peer), cmtest.Context(t)
 
 	l, err := a.Listen(cmtest.AnyPort(peer.Local.Addr))
-	cmtest.Check(t, err)
-	cmtest.Check(t, errorOf(fmt.Fprintln(s, l.Addr())))
+	require.NoError(t, err)
+	require.NoError(t, errorOf(fmt.Fprintln(s, l.Addr())))
 	req, err := l.Next(ctx)
-	cmtest.Check(t, err)
+	require.NoError(t, err)
 	accepted, err := req.Accept(ctx, nil, nil)
-	cmtest.Check(t, err)
+	require.NoError(t, err)
 	checkEcho(t, accepted)
 
 	// This one has no TCP keepalive in time, and must notice by its own traffic.
@@ -70,7 +75,7 @@ func TestSilentHostIsNoticedWithinKeepAlive(t *testing.T) {
 
 	// rdma_cm has no socket to keep alive, and sends empty writes.
 	c, err := cma.Open(peer.Local.Name, &cma.Config{KeepAlive: keepAlive})
-	cmtest.Check(t, err)
+	require.NoError(t, err)
 	defer c.Close()
 	byCMA := startServer(peer, cmtest.CMA).dial(t, c, echo, nil)
 	checkEcho(t, byCMA)
@@ -84,7 +89,7 @@ func TestSilentHostIsNoticedWithinKeepAlive(t *testing.T) {
 
 	peer.Cut()
 	start := time.Now()
-	cmtest.Check(t, busy.Send(ctx, nil))
+	require.NoError(t, busy.Send(ctx, nil))
 	checkCause(t, "Flush", busy.Flush(ctx), rc.ErrUnreachable)
 	t.Logf("a busy connection noticed after %v", time.Since(start))
 	idle.checkFail(t, rc.ErrPeerLost)
@@ -94,13 +99,12 @@ func TestSilentHostIsNoticedWithinKeepAlive(t *testing.T) {
 	// The allowance is for a loaded machine, and far short of the default KeepAlive.
 	elapsed := time.Since(start)
 	t.Logf("all had noticed after %v", elapsed)
-	if elapsed > keepAlive+10*time.Second {
-		t.Errorf("KeepAlive is %v", keepAlive)
-	}
+	assert.LessOrEqual(t, elapsed, keepAlive+10*time.Second)
 }
 
 // The kernel answers for a stopped process, so only a deadline ends a wait for it.
 func TestStoppedProcessKeepsItsConnections(t *testing.T) {
+	device.OneKernel(t, "it waits out KeepAlive")
 	rxe.CheckLeaks(t)
 	peer := rxe.RequirePeer(t)
 	s := startServer(peer, cmtest.SCM)
@@ -108,8 +112,8 @@ func TestStoppedProcessKeepsItsConnections(t *testing.T) {
 	s.Signal(syscall.SIGSTOP)
 
 	message := []byte("for later")
-	cmtest.Check(t, ep.Send(cmtest.Context(t), message))
-	cmtest.Check(t, ep.Flush(cmtest.Context(t)))
+	require.NoError(t, ep.Send(cmtest.Context(t), message))
+	require.NoError(t, ep.Flush(cmtest.Context(t)))
 	ctx, cancel := context.WithTimeout(t.Context(), keepAlive+2*time.Second)
 	defer cancel()
 	checkCause(t, "Recv", errorOf(ep.Recv(ctx, nil)), context.DeadlineExceeded)

@@ -12,6 +12,10 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/purerdma/purerdma/test/fixture/device"
 	"github.com/purerdma/purerdma/test/fixture/testenv"
 )
 
@@ -20,13 +24,6 @@ const (
 	version = "v0.1.0"
 )
 
-func check(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
-
 func run(t *testing.T, dir string, env []string, args ...string) string {
 	t.Helper()
 	var stderr bytes.Buffer
@@ -34,9 +31,7 @@ func run(t *testing.T, dir string, env []string, args ...string) string {
 	cmd.Dir, cmd.Stderr = dir, &stderr
 	cmd.Env = slices.Concat(os.Environ(), []string{"GOWORK=off", "GOFLAGS=", "MAKEFLAGS="}, env)
 	out, err := cmd.Output()
-	if err != nil {
-		t.Fatalf("%v: %v\n%s%s", args, err, out, &stderr)
-	}
+	require.NoError(t, err, "%v: %v\n%s%s", args, err, out, &stderr)
 	return strings.TrimSpace(string(out))
 }
 
@@ -44,7 +39,7 @@ func run(t *testing.T, dir string, env []string, args ...string) string {
 func copyCheckout(t *testing.T) string {
 	t.Helper()
 	checkout, dir := os.DirFS("../../.."), t.TempDir()
-	check(t, fs.WalkDir(checkout, ".", func(path string, entry fs.DirEntry, err error) error {
+	require.NoError(t, fs.WalkDir(checkout, ".", func(path string, entry fs.DirEntry, err error) error {
 		switch {
 		case err != nil:
 			return err
@@ -67,19 +62,17 @@ func copyCheckout(t *testing.T) string {
 func expectStatic(t *testing.T, path string, machine elf.Machine) {
 	t.Helper()
 	file, err := elf.Open(path)
-	check(t, err)
+	require.NoError(t, err)
 	defer file.Close()
-	if file.Machine != machine {
-		t.Errorf("%s is for %v", path, file.Machine)
-	}
+	assert.Equal(t, machine, file.Machine, "%s is for %v", path, file.Machine)
 	for _, prog := range file.Progs {
-		if prog.Type == elf.PT_INTERP || prog.Type == elf.PT_DYNAMIC {
-			t.Errorf("%s is not static: it has %v", path, prog.Type)
-		}
+		assert.NotEqual(t, elf.PT_INTERP, prog.Type)
+		assert.NotEqual(t, elf.PT_DYNAMIC, prog.Type)
 	}
 }
 
 func TestDistIsStaticAndReproducible(t *testing.T) {
+	device.OnlyFull(t, "it builds the command anew")
 	// The second builder has another directory, and habits that must not show.
 	habits := []string{"TZ=Asia/Tokyo", "CGO_ENABLED=1", "GOAMD64=v3", "GOARM64=v9.0"}
 	if testenv.Soak() {
@@ -91,19 +84,16 @@ func TestDistIsStaticAndReproducible(t *testing.T) {
 		run(t, dir, env, "make", "dist", "VERSION="+version)
 		dir = filepath.Join(dir, "dist")
 		const verified = "scm-pingpong-linux-amd64: OK\nscm-pingpong-linux-arm64: OK"
-		if got := run(t, dir, []string{"LC_ALL=C"}, "sha256sum", "--check", "SHA256SUMS"); got != verified {
-			t.Errorf("the checksums cover:\n%s", got)
-		}
+		assert.Equal(t, verified, run(t, dir, []string{"LC_ALL=C"}, "sha256sum", "--check", "SHA256SUMS"))
 		expectStatic(t, filepath.Join(dir, "scm-pingpong-linux-amd64"), elf.EM_X86_64)
 		expectStatic(t, filepath.Join(dir, "scm-pingpong-linux-arm64"), elf.EM_AARCH64)
 		sums = append(sums, run(t, dir, nil, "cat", "SHA256SUMS"))
 	}
-	if sums[0] != sums[1] {
-		t.Errorf("two builds differ:\n%s\n\n%s", sums[0], sums[1])
-	}
+	assert.Equal(t, sums[1], sums[0])
 }
 
 func TestGoInstallFromAGitURL(t *testing.T) {
+	device.OnlyFull(t, "it builds the command anew")
 	repository, home := copyCheckout(t), t.TempDir()
 	// git may use local files only, and takes the module's URL for the repository.
 	git := []string{
@@ -120,9 +110,7 @@ func TestGoInstallFromAGitURL(t *testing.T) {
 		"GOSUMDB=off", "GOTOOLCHAIN=local", "GOMODCACHE="+filepath.Join(home, "modules"), "GOBIN="+home, "CGO_ENABLED=0",
 	), "go", "install", "-modcacherw", "-trimpath", module+"/cmd/scm-pingpong@latest")
 
-	check(t, os.RemoveAll(repository))
-	check(t, os.RemoveAll(filepath.Join(home, "modules")))
-	if got := run(t, home, nil, "./scm-pingpong", "--version"); !strings.Contains(got, version) {
-		t.Errorf("--version says %q, want %s", got, version)
-	}
+	require.NoError(t, os.RemoveAll(repository))
+	require.NoError(t, os.RemoveAll(filepath.Join(home, "modules")))
+	assert.Contains(t, run(t, home, nil, "./scm-pingpong", "--version"), version)
 }

@@ -12,6 +12,9 @@ import (
 	"testing"
 	"time"
 
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
 	"github.com/purerdma/purerdma/test/fixture/testenv"
 	"github.com/purerdma/purerdma/test/rxe/internal/image"
 	"github.com/purerdma/purerdma/test/rxe/internal/vm"
@@ -46,37 +49,27 @@ func requireImage(t *testing.T) {
 	if errors.Is(err, image.ErrNotPrepared) && !testenv.Strict() {
 		t.Skipf("%v; run `make test`", err)
 	}
-	if err != nil {
-		t.Fatal(err)
-	}
+	require.NoError(t, err)
 }
 
 // expect runs cmd, and checks its exit status and that its output has every wanted piece.
 func expect(t *testing.T, cmd *exec.Cmd, wantStatus int, want ...string) string {
 	t.Helper()
 	out, err := cmd.CombinedOutput()
-	if cmd.ProcessState == nil {
-		t.Fatal(err)
-	}
-	if status := cmd.ProcessState.ExitCode(); status != wantStatus {
-		t.Errorf("status %d, want %d", status, wantStatus)
-	}
+	require.NotNil(t, cmd.ProcessState, err)
+	assert.Equal(t, wantStatus, cmd.ProcessState.ExitCode())
 	for _, piece := range want {
-		if !strings.Contains(string(out), piece) {
-			t.Errorf("the output lacks %q", piece)
-		}
+		assert.Contains(t, string(out), piece)
 	}
-	if t.Failed() {
-		t.Fatalf("%v printed:\n%s", cmd, out)
-	}
+	require.False(t, t.Failed(), "%v printed:\n%s", cmd, out)
 	return string(out)
 }
 
 func expectFile(t *testing.T, path, want string) {
 	t.Helper()
-	if data, err := os.ReadFile(path); err != nil || !strings.Contains(string(data), want) {
-		t.Errorf("%s holds %q, want %q: %v", path, data, want, err)
-	}
+	data, err := os.ReadFile(path)
+	assert.NoError(t, err)
+	assert.Contains(t, string(data), want)
 }
 
 func TestRunPassesStreamsStatusAndOnlyTheNamedFiles(t *testing.T) {
@@ -85,15 +78,13 @@ func TestRunPassesStreamsStatusAndOnlyTheNamedFiles(t *testing.T) {
 		`cat; ls /sys/class/infiniband >&2; mkdir kept; echo "$1" >kept/file; echo changed >original; exit 42`, "sh", "it's here")
 	cmd.Dir = t.TempDir()
 	original := filepath.Join(cmd.Dir, "original")
-	if err := os.WriteFile(original, []byte("untouched"), 0o666); err != nil {
-		t.Fatal(err)
-	}
+	require.NoError(t, os.WriteFile(original, []byte("untouched"), 0o666))
 	var stdout, stderr strings.Builder
 	input := strings.Repeat("input\r\n\x00", 20_000)
 	cmd.Stdin, cmd.Stdout, cmd.Stderr = strings.NewReader(input), &stdout, &stderr
-	if err := cmd.Run(); cmd.ProcessState.ExitCode() != 42 || stdout.String() != input || stderr.String() != "rxe0\n" {
-		t.Errorf("%v, %d of %d bytes on stdout, and on stderr %q", err, stdout.Len(), len(input), &stderr)
-	}
+	assert.EqualError(t, cmd.Run(), "exit status 42")
+	assert.True(t, stdout.String() == input, "%d of %d bytes came back, or other ones", stdout.Len(), len(input))
+	assert.Equal(t, "rxe0\n", stderr.String())
 	expectFile(t, filepath.Join(cmd.Dir, "kept/file"), "it's here")
 	expectFile(t, original, "untouched")
 }
@@ -113,23 +104,16 @@ func TestGuestDiesWithItsParent(t *testing.T) {
 	requireImage(t)
 	cmd := exec.Command(rxeGuest, "run", "sh", "-c", "echo up; sleep 1000")
 	stdout, err := cmd.StdoutPipe()
-	if err != nil {
-		t.Fatal(err)
-	}
-	if err := cmd.Start(); err != nil {
-		t.Fatal(err)
-	}
+	require.NoError(t, err)
+	require.NoError(t, cmd.Start())
 	_, err = bufio.NewReader(stdout).ReadString('\n')
 	qemu := runningChildren(cmd.Process.Pid)
 	_ = cmd.Process.Kill()
 	_ = cmd.Wait()
-	if err != nil || len(qemu) != 1 {
-		t.Fatalf("the guest's processes are %v: %v", qemu, err)
-	}
+	require.NoError(t, err)
+	require.Len(t, qemu, 1)
 	for deadline := time.Now().Add(30 * time.Second); parentOf(qemu[0]) != ""; time.Sleep(10 * time.Millisecond) {
-		if time.Now().After(deadline) {
-			t.Fatalf("%s outlived its parent", qemu[0])
-		}
+		require.False(t, time.Now().After(deadline), "%s outlived its parent", qemu[0])
 	}
 }
 

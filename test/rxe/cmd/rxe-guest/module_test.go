@@ -6,29 +6,23 @@ import (
 	"os/exec"
 	"path/filepath"
 	"testing"
+
+	"github.com/stretchr/testify/require"
 )
 
 // scratchModule makes a module that requires this one, and returns a way to run go in it.
 func scratchModule(t *testing.T) (dir string, goCommand func(args ...string) *exec.Cmd) {
 	t.Helper()
 	checkout, err := filepath.Abs("../../../..")
-	if err != nil {
-		t.Fatal(err)
-	}
+	require.NoError(t, err)
 	dir = t.TempDir()
-	if err := os.CopyFS(dir, os.DirFS("testdata/scratch")); err != nil {
-		t.Fatal(err)
-	}
+	require.NoError(t, os.CopyFS(dir, os.DirFS("testdata/scratch")))
 	sums, err := os.ReadFile(filepath.Join(checkout, "go.sum"))
-	if err != nil {
-		t.Fatal(err)
-	}
+	require.NoError(t, err)
 	const ours = "github.com/purerdma/purerdma"
 	module := fmt.Appendf(nil, "module scratch\ngo 1.26.0\nrequire %s v0.0.0\nreplace %s => %q\n", ours, ours, checkout)
 	for name, data := range map[string][]byte{"go.mod": module, "go.sum": sums} {
-		if err := os.WriteFile(filepath.Join(dir, name), data, 0o644); err != nil {
-			t.Fatal(err)
-		}
+		require.NoError(t, os.WriteFile(filepath.Join(dir, name), data, 0o644))
 	}
 	return dir, func(args ...string) *exec.Cmd {
 		cmd := exec.Command("go", args...)
