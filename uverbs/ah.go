@@ -30,12 +30,17 @@ type Path struct {
 	TrafficClass uint8
 	FlowLabel    uint32
 	ServiceLevel uint8
+	// PathBits are the low bits of the local LID, on a port whose LMC is not zero.
+	PathBits uint8
+	// StaticRate limits the rate of sending, as enum ibv_rate; zero means the port's.
+	StaticRate uint8
 }
 
 func (d *Device) encodePath(p *Path) (abi.QPDest, error) {
 	dest := abi.QPDest{
 		DGID: p.GID, FlowLabel: p.FlowLabel, DLID: p.LID, SGIDIndex: uint8(p.GIDIndex), HopLimit: p.HopLimit,
 		TrafficClass: p.TrafficClass, SL: p.ServiceLevel, Port: uint8(max(p.Port, 1)),
+		SrcPathBits: p.PathBits, StaticRate: p.StaticRate,
 	}
 	if p.GID != (GID{}) {
 		dest.IsGlobal = 1
@@ -52,6 +57,7 @@ func decodePath(d abi.QPDest) Path {
 	return Path{
 		Port: int(d.Port), GID: d.DGID, GIDIndex: int(d.SGIDIndex), LID: d.DLID, HopLimit: d.HopLimit,
 		TrafficClass: d.TrafficClass, FlowLabel: d.FlowLabel, ServiceLevel: d.SL,
+		PathBits: d.SrcPathBits, StaticRate: d.StaticRate,
 	}
 }
 
@@ -105,6 +111,7 @@ func (pd *PD) NewAH(path Path) (*AH, error) {
 		*verbs.AHOf(ah), err = d.provider.NewAH(pd.obj.handle, abi.AHAttr{
 			DGID: to.DGID, FlowLabel: to.FlowLabel, SGIDIndex: to.SGIDIndex, HopLimit: to.HopLimit,
 			TrafficClass: to.TrafficClass, DLID: to.DLID, SL: to.SL, IsGlobal: to.IsGlobal, Port: to.Port,
+			SrcPathBits: to.SrcPathBits, StaticRate: to.StaticRate,
 		})
 		ah.obj.handle = verbs.AHOf(ah).Handle
 		return err

@@ -21,6 +21,8 @@ type DeviceAttr struct {
 	// Atomics tells whether the device has compare-and-swap and fetch-and-add.
 	Atomics   bool
 	MaxMRSize uint64
+	// CompletionVectors counts the interrupts that CQs are spread over.
+	CompletionVectors int
 
 	// The most objects of each kind.
 	MaxPD, MaxMR, MaxMW, MaxCQ, MaxQP, MaxSRQ, MaxAH, MaxMulticastGroups int

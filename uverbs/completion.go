@@ -79,7 +79,7 @@ const (
 )
 
 // Completion reports a finished work request. Unless Status is StatusSuccess,
-// only ID, Status and QPN mean anything.
+// only ID, Status, QPN and VendorError mean anything.
 type Completion struct {
 	_      [0]func()
 	ID     uint64
@@ -97,9 +97,10 @@ type Completion struct {
 	SourceQPN    uint32
 	SourceLID    uint16
 	ServiceLevel uint8
+	// PathBits are the low bits of the LID that a datagram came to.
+	PathBits uint8
+	// VendorError is the device's own code for a failure, for its maker to read.
+	VendorError uint32
 
-	// The rest of provider.Completion.
-	_ uint8
-	_ uint32
-	_ uint16
+	_ uint16 // the rest of provider.Completion
 }

@@ -20,14 +20,18 @@ type CQ struct {
 
 func (cq *CQ) lane() *verbs.Lane { return verbs.LaneOf(&cq.laneRef) }
 
-// NewCQ makes a completion queue with room for at least size completions.
+// NewCQ makes a completion queue with room for at least size completions. The
+// queues take the device's completion vectors in turn.
 func (d *Device) NewCQ(size int) (*CQ, error) {
 	cq := new(CQ)
 	err := d.create(&cq.obj, cq, abi.ObjectCQ, nil, func() error {
 		if err := checkRange("size", size, 1, d.attr.MaxCQSize); err != nil {
 			return err
 		}
-		ring, info, err := d.provider.NewCQ(abi.CQInit{UserHandle: cq.obj.id, Size: uint32(size), Channel: d.completions.fd})
+		ring, info, err := d.provider.NewCQ(abi.CQInit{
+			UserHandle: cq.obj.id, Size: uint32(size), Channel: d.completions.fd,
+			Vector: d.nextVector.Add(1) % uint32(max(d.attr.CompletionVectors, 1)),
+		})
 		cq.ring, cq.obj.handle, cq.size = ring, info.Handle, int(info.Size)
 		cq.lane().Init(d.shared(), cq.obj.id, ring)
 		return err

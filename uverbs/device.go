@@ -3,8 +3,10 @@ package uverbs
 import (
 	"errors"
 	"fmt"
+	"math/rand/v2"
 	"net"
 	"sync"
+	"sync/atomic"
 
 	"github.com/purerdma/purerdma/internal/abi"
 	"github.com/purerdma/purerdma/internal/provider"
@@ -61,6 +63,8 @@ type Device struct {
 	closeOnce sync.Once
 
 	registry registry
+	// nextVector starts anywhere, so that processes with one CQ each differ too.
+	nextVector atomic.Uint32
 	// numbers maps a QP's number to it, until its rings are freed.
 	numbers sync.Map
 }
@@ -90,6 +94,7 @@ func Open(name string, cfg *Config) (*Device, error) {
 	}
 	d := &Device{name: c.name, driver: c.driver, route: route}
 	d.events.init()
+	d.shared().Index = c.index
 	if err := d.start(fd); err != nil {
 		_ = d.release(fd)
 		return nil, failure(c.name, "open", err)
@@ -114,6 +119,8 @@ func (d *Device) start(fd int) error {
 	if err != nil {
 		return err
 	}
+	d.attr.CompletionVectors = d.conn.Vectors()
+	d.nextVector.Store(rand.Uint32())
 	d.async, err = readEvents(asyncFD, d.dispatchAsync, d.fail)
 	if err != nil {
 		return err

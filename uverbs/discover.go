@@ -34,6 +34,7 @@ type candidate struct {
 	node   string // the kernel's name for it; empty if ib_uverbs is not loaded
 	number uint64 // the node's device number
 	driver abi.DriverID
+	index  int // see verbs.Device
 }
 
 // Devices lists the RDMA devices by name, usable or not. It asks RDMA netlink,
@@ -93,7 +94,7 @@ func fromNodes() (found []candidate) {
 		// The first 32 devices have fixed numbers, which give a renamed node away.
 		const major, firstMinor, fixed = 231, 192, 32
 		if strings.HasPrefix(name, "uverbs") || number-sys.NodeNumber(major, firstMinor) < fixed {
-			found = append(found, candidate{name: name, node: name, number: number})
+			found = append(found, candidate{name: name, node: name, number: number, index: -1})
 		}
 	}
 	return found

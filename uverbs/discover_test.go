@@ -27,6 +27,8 @@ func TestSourcesOfDiscoveryAgree(t *testing.T) {
 	require.Len(t, want, 2)
 	assert.Equal(t, abi.DriverRXE, want[0].driver)
 	assert.NotEqual(t, want[0].number, want[1].number)
+	assert.NotEqual(t, want[0].index, want[1].index)
+	want[0].index, want[1].index = -1, -1
 	assert.Equal(t, want, complete(fromSysfs()))
 
 	nodes := complete(fromNodes(), nil)

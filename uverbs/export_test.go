@@ -29,3 +29,6 @@ func (qp *QP) Draining() (bool, error) {
 func (d *Device) BreakEventReaders() error {
 	return errors.Join(d.async.file.SetReadDeadline(time.Unix(1, 0)), d.completions.file.SetReadDeadline(time.Unix(1, 0)))
 }
+
+// SysfsCounters reads a directory of counters.
+var SysfsCounters = sysfsCounters

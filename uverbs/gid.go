@@ -46,6 +46,12 @@ type GIDEntry struct {
 	Ifindex int
 }
 
+// isPlaceholder reports an unused slot of an InfiniBand port, which the kernel lists
+// as the subnet prefix with no GUID.
+func (e *GIDEntry) isPlaceholder() bool {
+	return e.Type == GIDTypeIB && [8]byte(e.GID[8:]) == [8]byte{}
+}
+
 func gidEntry(e abi.GIDEntry) GIDEntry {
 	return GIDEntry{GID: e.GID, Index: int(e.Index), Type: GIDType(e.Type), Ifindex: int(e.Ifindex)}
 }
@@ -55,13 +61,13 @@ func (d *Device) GIDs(port int) (entries []GIDEntry, err error) {
 	byIoctl := func() error {
 		all, err := d.conn.QueryGIDTable()
 		for _, e := range all {
-			if int(e.Port) == port {
-				entries = append(entries, gidEntry(e))
+			if entry := gidEntry(e); int(e.Port) == port && !entry.isPlaceholder() {
+				entries = append(entries, entry)
 			}
 		}
 		return err
 	}
-	bySysfs := func(attr abi.PortAttr) error {
+	bySysfs := func(attr abi.Port) error {
 		entries = nil
 		for index := range int(attr.GIDTableLen) {
 			switch entry, err := sysfsGID(d.name, port, index, LinkLayer(attr.LinkLayer)); {
@@ -93,12 +99,12 @@ func (d *Device) gid(port, index int) (entry GIDEntry, err error) {
 			return err
 		}
 		e, err := d.conn.QueryGID(uint8(port), uint32(index))
-		if err == sys.ENODATA || err == sys.EINVAL {
+		entry = gidEntry(e)
+		if err == sys.ENODATA || err == sys.EINVAL || err == nil && entry.isPlaceholder() {
 			return ErrNoGID
 		}
-		entry = gidEntry(e)
 		return err
-	}, func(attr abi.PortAttr) (err error) {
+	}, func(attr abi.Port) (err error) {
 		if index < 0 || index >= int(attr.GIDTableLen) {
 			return ErrNoGID
 		}
@@ -113,7 +119,7 @@ func (d *Device) gid(port, index int) (entry GIDEntry, err error) {
 
 // queryGIDs asks by ioctl where that works, on either route: the write
 // interface has no GID query. Sysfs is the only other source.
-func (d *Device) queryGIDs(port int, byIoctl func() error, bySysfs func(abi.PortAttr) error) error {
+func (d *Device) queryGIDs(port int, byIoctl func() error, bySysfs func(abi.Port) error) error {
 	if err := d.checkPort(port); err != nil {
 		return err
 	}

@@ -23,11 +23,23 @@ const (
 	AccessRemoteAtomic
 	AccessMWBind
 	AccessZeroBased // a window whose remote addresses start at zero
+	// AccessOnDemand registers an MR without pinning it: the device faults its
+	// pages in. A device without on-demand paging gives [errors.ErrUnsupported].
+	AccessOnDemand
+	// AccessRelaxedOrdering lets the device's writes to an MR reach memory out of
+	// order, so that only a completion tells that data has arrived. A device
+	// that cannot do so ignores it.
+	AccessRelaxedOrdering Access = 1 << 20
+
+	mrAccess = AccessLocalWrite | AccessRemoteWrite | AccessRemoteRead | AccessRemoteAtomic | AccessMWBind |
+		AccessOnDemand | AccessRelaxedOrdering
 )
 
 // String names the flags that are set.
 func (a Access) String() string {
-	return flagNames([]string{"LocalWrite", "RemoteWrite", "RemoteRead", "RemoteAtomic", "MWBind", "ZeroBased"}, uint32(a))
+	return flagNames([]string{
+		"LocalWrite", "RemoteWrite", "RemoteRead", "RemoteAtomic", "MWBind", "ZeroBased", "OnDemand", 20: "RelaxedOrdering",
+	}, uint32(a))
 }
 
 // SGE names a stretch of registered memory in a work request. The device
@@ -42,49 +54,21 @@ type SGE struct {
 type MR struct {
 	driver provider.MR // first, as provider.Sends needs
 	obj    object
-	buf    []byte
+	pd     *PD
+	buf    []byte // nil for a dma-buf
+	size   int
+	access Access
 	rkey   uint32
 	pins   runtime.Pinner
 }
 
-// Register lets the device use buf, which may be a Go slice or a mapping of the
-// caller's own. It stays pinned and reachable until the MR is closed, even if
-// the caller drops both. Every page that it touches counts against
-// RLIMIT_MEMLOCK. The kernel may refuse to let a device write to a shared
-// mapping of a file on a disk.
-func (pd *PD) Register(buf []byte, access Access) (*MR, error) {
-	mr := &MR{buf: buf[:len(buf):len(buf)]}
-	d := pd.obj.dev
-	err := pd.create(&mr.obj, mr, abi.ObjectMR, func() error {
-		switch {
-		case len(buf) == 0:
-			return invalid("the buffer is empty")
-		case access >= AccessZeroBased:
-			return invalid("access %v is not for an MR", access)
-		case access&(AccessRemoteWrite|AccessRemoteAtomic) != 0 && access&AccessLocalWrite == 0:
-			return invalid("access %v needs LocalWrite too", access)
-		}
-		mr.pins.Pin(&buf[0])
-		info, err := d.conn.RegMR(pd.obj.handle, buf, uint32(access))
-		if err != nil {
-			mr.pins.Unpin()
-			return d.explainRegister(err, buf, access)
-		}
-		mr.obj.handle, mr.rkey = info.Handle, info.RKey
-		mr.driver = provider.MR{Addr: abi.Address(buf), LKey: info.LKey}
-		d.registry.addPinned(pinnedSize(buf))
-		return nil
-	})
-	if err != nil {
-		return nil, err
+// pinned returns what the MR counts against RLIMIT_MEMLOCK: the whole pages that it touches.
+func (mr *MR) pinned() int64 {
+	if mr.buf == nil || mr.access&AccessOnDemand != 0 {
+		return 0
 	}
-	return mr, nil
-}
-
-// pinnedSize returns the size of the whole pages that buf touches.
-func pinnedSize(buf []byte) int64 {
 	page := uint64(os.Getpagesize())
-	return int64((abi.Address(buf)%page + uint64(len(buf)) + page - 1) / page * page)
+	return int64((abi.Address(mr.buf)%page + uint64(mr.size) + page - 1) / page * page)
 }
 
 func (r *registry) addPinned(n int64) {
@@ -93,23 +77,10 @@ func (r *registry) addPinned(n int64) {
 	r.pinned += n
 }
 
-// explainRegister adds the cause that the process's state shows, if it shows one.
-func (d *Device) explainRegister(err error, buf []byte, access Access) error {
-	var cause error
-	switch {
-	case errors.Is(err, sys.EFAULT):
-		cause = sys.ExplainFault(abi.Address(buf), uint64(len(buf)), access&(AccessLocalWrite|AccessMWBind) != 0)
-	// The kernel says EPERM for a limit of zero, and ENOMEM for any other.
-	case errors.Is(err, sys.ENOMEM), errors.Is(err, sys.EPERM):
-		cause = sys.MemlockShortage(pinnedSize(buf), d.Stats().PinnedBytes)
-	}
-	if cause == nil {
-		return fmt.Errorf("register %d bytes: %w", len(buf), d.explainShortage(err, abi.ObjectMR))
-	}
-	return fmt.Errorf("register %d bytes: %w: %w", len(buf), err, cause)
-}
+// Len returns the number of bytes that are registered.
+func (mr *MR) Len() int { return mr.size }
 
-// Bytes returns the registered slice.
+// Bytes returns the registered slice, which is nil for a dma-buf.
 func (mr *MR) Bytes() []byte { return mr.buf }
 
 // Addr returns the address by which requests, ours and the peer's, name the
@@ -124,9 +95,9 @@ func (mr *MR) RKey() uint32 { return mr.rkey }
 
 // SGE names length bytes of the MR, from offset on.
 func (mr *MR) SGE(offset, length int) (SGE, error) {
-	if offset < 0 || length < 0 || length > len(mr.buf)-offset || uint64(length) > math.MaxUint32 {
+	if offset < 0 || length < 0 || length > mr.size-offset || uint64(length) > math.MaxUint32 {
 		return SGE{}, mr.obj.failure("make an SGE",
-			invalid("%d bytes at offset %d do not fit an MR of %d", length, offset, len(mr.buf)))
+			invalid("%d bytes at offset %d do not fit an MR of %d", length, offset, mr.size))
 	}
 	return SGE{mr.Addr() + uint64(offset), uint32(length), mr.driver.LKey}, nil
 }
@@ -147,4 +118,4 @@ func (mr *MR) destroy() error {
 	return err
 }
 
-func (mr *MR) release() { mr.obj.dev.registry.addPinned(-pinnedSize(mr.buf)) }
+func (mr *MR) release() { mr.obj.dev.registry.addPinned(-mr.pinned()) }

@@ -44,7 +44,7 @@ func settleDump(devices []sys.NetlinkAttrs) ([]candidate, error) {
 func findNodes(devices []sys.NetlinkAttrs) ([]candidate, error) {
 	var found []candidate
 	for _, device := range devices {
-		c := candidate{name: device.Text(abi.NetlinkDeviceName)}
+		c := candidate{name: device.Text(abi.NetlinkDeviceName), index: int(device.Number(abi.NetlinkDeviceIndex))}
 		replies, err := sys.AskRDMANetlink(abi.NetlinkGetNode, sys.NetlinkAttrs{
 			abi.NetlinkDeviceIndex: device[abi.NetlinkDeviceIndex], abi.NetlinkNodeType: []byte("uverbs\x00"),
 		})

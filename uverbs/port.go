@@ -1,6 +1,12 @@
 package uverbs
 
-import "math/bits"
+import (
+	"cmp"
+	"math/bits"
+	"strconv"
+
+	"github.com/purerdma/purerdma/internal/abi"
+)
 
 // MTU is the payload of one packet in bytes: 256, 512, 1024, 2048 or 4096.
 type MTU int
@@ -67,6 +73,11 @@ type PortAttr struct {
 	LMC          uint8
 	// The InfiniBand specification's codes for the link.
 	PhysState, ActiveWidth, ActiveSpeed uint8
+	// ActiveSpeedEx is ActiveSpeed with room for the codes above NDR's.
+	ActiveSpeedEx uint32
+	// NeedsGRH says that every [Path] from the port needs a GID, as on RoCE and on
+	// an InfiniBand virtual function.
+	NeedsGRH bool
 }
 
 // Port queries a port. Ports are numbered from 1.
@@ -82,10 +93,31 @@ func (d *Device) Port(port int) (attr PortAttr, err error) {
 			GIDTableLen: int(a.GIDTableLen), PKeyTableLen: int(a.PKeyTableLen), Caps: PortCaps(a.CapFlags),
 			LID: a.LID, SMLID: a.SMLID, LMC: a.LMC,
 			PhysState: a.PhysState, ActiveWidth: a.ActiveWidth, ActiveSpeed: a.ActiveSpeed,
+			ActiveSpeedEx: cmp.Or(a.Speed, uint32(a.ActiveSpeed)),
+			NeedsGRH:      a.Flags&abi.PortNeedsGRH != 0 || LinkLayer(a.LinkLayer) == Ethernet,
 		}
 		return err
 	})
 	return attr, err
+}
+
+// PKeys returns a port's table of partition keys, in which [QPAttr.PKeyIndex]
+// counts. The top bit of a key means full membership, and a key whose other bits
+// are zero is an empty entry. The kernel offers the table only in sysfs.
+func (d *Device) PKeys(port int) ([]uint16, error) {
+	attr, err := d.Port(port)
+	if err != nil {
+		return nil, err
+	}
+	keys := make([]uint16, attr.PKeyTableLen)
+	for i := range keys {
+		key, err := readSysfsNumber(portDir(d.name, port), "pkeys", strconv.Itoa(i))
+		if err != nil {
+			return nil, failure(d.name, "read the P_Key table", err)
+		}
+		keys[i] = uint16(key)
+	}
+	return keys, nil
 }
 
 func (d *Device) checkPort(port int) error { return checkRange("port", port, 1, d.attr.Ports) }

@@ -68,6 +68,7 @@ type QP struct {
 	number         uint32
 	caps           QPCaps
 	ops            provider.OpSet
+	maxMessage     uint64
 	rings          provider.QP // for Modify
 	sendCQ, recvCQ *CQ
 	srq            *SRQ
@@ -137,6 +138,7 @@ func (qp *QP) build(cfg *QPConfig) error {
 		SendDepth: int(info.Cap.SendWR), RecvDepth: int(info.Cap.RecvWR),
 		SendSGEs: int(info.Cap.SendSGE), RecvSGEs: int(info.Cap.RecvSGE), Inline: int(info.Cap.Inline),
 	}
+	qp.maxMessage = d.shared().Caps.MaxMessage
 	qp.ops = transportOps[cfg.Type] & d.shared().Caps.Ops
 	if cfg.Type == UC {
 		qp.ops &^= d.shared().Caps.NotOnUC

@@ -161,8 +161,8 @@ func (qp *QP) checkSend(r *SendRequest) error {
 		return invalid("unknown flags %#x", uint32(r.Flags&^everySendFlag))
 	case len(r.SGEs) > qp.caps.SendSGEs:
 		return invalid("%d SGEs, and the QP takes %d", len(r.SGEs), qp.caps.SendSGEs)
-	case length > maxMessage:
-		return invalid("%d bytes, and a message takes %d", length, maxMessage)
+	case length > qp.maxMessage:
+		return invalid("%d bytes, and a message takes %d", length, qp.maxMessage)
 	case len(r.Inline) > qp.caps.Inline:
 		return invalid("%d inline bytes, and the QP takes %d", len(r.Inline), qp.caps.Inline)
 	case len(r.Inline) > 0 && len(r.SGEs) > 0:
@@ -201,8 +201,8 @@ func (qp *QP) checkBind(b *Bind) error {
 		return invalid("keys %#x and %#x are not both of window %#x", b.Key, b.NewKey, b.MW.rkey)
 	case b.MR == nil && b.Length != 0:
 		return invalid("a bind of %d bytes needs an MR", b.Length)
-	case b.MR != nil && (b.Offset < 0 || b.Length < 0 || b.Length > len(b.MR.buf)-b.Offset):
-		return invalid("%d bytes at offset %d do not fit an MR of %d", b.Length, b.Offset, len(b.MR.buf))
+	case b.MR != nil && (b.Offset < 0 || b.Length < 0 || b.Length > b.MR.size-b.Offset):
+		return invalid("%d bytes at offset %d do not fit an MR of %d", b.Length, b.Offset, b.MR.size)
 	}
 	return nil
 }

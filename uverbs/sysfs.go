@@ -24,6 +24,18 @@ func readSysfs(path ...string) (string, error) {
 	return strings.TrimSpace(string(b)), err
 }
 
+func readSysfsNumber(path ...string) (uint64, error) {
+	text, err := readSysfs(path...)
+	if err != nil {
+		return 0, err
+	}
+	return strconv.ParseUint(text, 0, 64)
+}
+
+func portDir(device string, port int) string {
+	return filepath.Join(sysfsDevices, device, "ports", strconv.Itoa(port))
+}
+
 // sysfsLacksVerbs reports whether ib_core is loaded and ib_uverbs is not. That
 // is how a host without either looks, once RDMA netlink has made it load the first.
 func sysfsLacksVerbs() bool {
@@ -41,7 +53,7 @@ func fromSysfs() ([]candidate, error) {
 	found := make([]candidate, len(devices))
 	for i, device := range devices {
 		c := &found[i]
-		c.name = device.Name()
+		c.name, c.index = device.Name(), -1
 		for _, driver := range verbs.Drivers { // the node tells of other drivers
 			if _, err := os.Stat(filepath.Join(sysfsDevices, c.name, driver.SysfsFile)); err == nil {
 				c.driver = driver.ID
@@ -67,7 +79,7 @@ func fromSysfs() ([]candidate, error) {
 
 // sysfsGID reads one entry of a GID table. An empty one gives ErrNoGID.
 func sysfsGID(device string, port, index int, layer LinkLayer) (GIDEntry, error) {
-	dir, name := filepath.Join(sysfsDevices, device, "ports", strconv.Itoa(port)), strconv.Itoa(index)
+	dir, name := portDir(device, port), strconv.Itoa(index)
 	text, err := readSysfs(dir, "gids", name)
 	if err != nil {
 		return GIDEntry{}, err
@@ -77,7 +89,7 @@ func sysfsGID(device string, port, index int, layer LinkLayer) (GIDEntry, error)
 		return GIDEntry{}, err
 	}
 	entry := GIDEntry{GID: addr.As16(), Index: index}
-	if entry.GID == (GID{}) {
+	if entry.GID == (GID{}) || layer != Ethernet && entry.isPlaceholder() {
 		return GIDEntry{}, ErrNoGID
 	}
 	if layer != Ethernet {

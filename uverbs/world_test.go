@@ -67,6 +67,7 @@ func (w *world) commands() map[string]func() error {
 		"NewMW":    func() error { return briefly(w.pd.NewMW(uverbs.MWType2)) },
 		"NewAH":    func() error { return briefly(w.pd.NewAH(w.self)) },
 		"Register": func() error { return briefly(w.pd.Register(make([]byte, 8), 0)) },
+		"Counters": func() error { return errOf(w.dev.Counters(1)) },
 		"NewQP": func() error {
 			return briefly(w.pd.NewQP(&uverbs.QPConfig{Type: uverbs.RC, SendCQ: w.cq, RecvCQ: w.cq, SRQ: w.srq}))
 		},

@@ -13,6 +13,7 @@ type Conn struct {
 	fd       int
 	driver   DriverID
 	useWrite bool
+	vectors  uint32
 
 	// writeRefused is set once write() has failed on the ioctl route; see tryWrite.
 	writeRefused atomic.Bool

@@ -1,15 +1,21 @@
 package abi
 
-import "github.com/purerdma/purerdma/internal/sys"
+import (
+	"encoding/binary"
+
+	"github.com/purerdma/purerdma/internal/sys"
+)
 
 // GetContext makes the node's one context, and returns its async event fd.
 func (c *Conn) GetContext(d DriverData) (asyncFD int, err error) {
 	if c.useWrite {
 		var resp getContextResp
 		err := c.send(cmdGetContext, Bytes(&bareRequest{}), Bytes(&resp), d)
+		c.vectors = resp.CompVectors
 		return int(resp.AsyncFD), err
 	}
 	err = c.ioctl(ObjectDevice, methodGetContext, func(cmd *command) {
+		cmd.out(attrContextVectors, Bytes(&c.vectors))
 		cmd.driverData(d)
 	})
 	if err != nil {
@@ -18,6 +24,9 @@ func (c *Conn) GetContext(d DriverData) (asyncFD int, err error) {
 	fd, err := c.create(ObjectAsyncEvent, methodAsyncEventAlloc, attrAsyncEventFD, func(*command) {})
 	return int(fd), err
 }
+
+// Vectors returns the number of the device's completion vectors, once there is a context.
+func (c *Conn) Vectors() int { return int(c.vectors) }
 
 // CreateCompChannel returns the fd of a new completion channel.
 func (c *Conn) CreateCompChannel() (int, error) {
@@ -32,18 +41,36 @@ func (c *Conn) QueryDevice() (attr DeviceAttr, err error) {
 	return attr, err
 }
 
+// HasODP reports whether the device has on-demand paging. It always goes by ioctl.
+func (c *Conn) HasODP() (bool, error) {
+	var resp deviceAttrEx
+	err := c.ioctl(ObjectDevice, methodInvokeWrite, func(cmd *command) {
+		cmd.wrapWrite(cmdExtended|cmdQueryDevice, make([]byte, 8), Bytes(&resp), DriverData{})
+	})
+	return resp.ODPCaps&1 != 0, err
+}
+
+// Port is a port's state, with the speed that does not fit PortAttr.
+type Port struct {
+	PortAttr
+	Speed uint32
+}
+
+// PortNeedsGRH is the bit of PortAttr.Flags for a port that cannot route by LID alone.
+const PortNeedsGRH = 1
+
 // QueryPort returns a port's state.
-func (c *Conn) QueryPort(port uint8) (PortAttr, error) {
+func (c *Conn) QueryPort(port uint8) (Port, error) {
 	var resp portAttrEx
 	if c.useWrite {
 		err := c.send(cmdQueryPort, Bytes(&queryPortReq{Port: port}), Bytes(&resp.Legacy), DriverData{})
-		return resp.Legacy, err
+		return Port{PortAttr: resp.Legacy}, err
 	}
 	err := c.ioctl(ObjectDevice, methodQueryPort, func(cmd *command) {
 		cmd.uint64(attrQueryPortNum, uint64(port))
 		cmd.out(attrQueryPortResp, Bytes(&resp))
 	})
-	return resp.Legacy, err
+	return Port{resp.Legacy, binary.NativeEndian.Uint32(Bytes(&resp)[len(Bytes(&resp))-4:])}, err
 }
 
 // QueryGIDTable returns the filled entries of every port. It has no twin in

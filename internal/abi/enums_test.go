@@ -3,6 +3,7 @@ package abi_test
 import (
 	"testing"
 
+	"github.com/purerdma/purerdma/internal/abi"
 	"github.com/purerdma/purerdma/test/fixture/abitest"
 	"github.com/purerdma/purerdma/uverbs"
 )
@@ -38,6 +39,11 @@ func TestPublicEnumsMatchLibibverbs(t *testing.T) {
 		abitest.Const(uverbs.CompletedLocalInvalidate, "IBV_WC_LOCAL_INV"),
 		abitest.Const(uverbs.CompletedRecv, "IBV_WC_RECV"),
 		abitest.Const(uverbs.CompletedRecvWrite, "IBV_WC_RECV_RDMA_WITH_IMM"),
+		abitest.Const(uverbs.AccessOnDemand, "IBV_ACCESS_ON_DEMAND"),
+		abitest.Const(uverbs.AccessRelaxedOrdering, "IBV_ACCESS_RELAXED_ORDERING"),
+		abitest.Const(abi.ReregMemory, "IBV_REREG_MR_CHANGE_TRANSLATION"),
+		abitest.Const(abi.ReregPD, "IBV_REREG_MR_CHANGE_PD"),
+		abitest.Const(abi.ReregAccess, "IBV_REREG_MR_CHANGE_ACCESS"),
 		abitest.Const(uverbs.HasGRH, "IBV_WC_GRH"),
 		abitest.Const(uverbs.HasImm, "IBV_WC_WITH_IMM"),
 		abitest.Const(uverbs.EventCQError, "IBV_EVENT_CQ_ERR"),

@@ -2,6 +2,7 @@ package abi
 
 import (
 	"testing"
+	"unsafe"
 
 	"github.com/purerdma/purerdma/test/fixture/abitest"
 )
@@ -30,6 +31,7 @@ func TestVerbsStructsMatchTheKernel(t *testing.T) {
 			atomic_cap max_ee max_rdd max_mw max_raw_ipv6_qp max_raw_ethy_qp max_mcast_grp
 			max_mcast_qp_attach max_total_mcast_qp_attach max_ah max_fmr max_map_per_fmr max_srq max_srq_wr
 			max_srq_sge max_pkeys local_ca_ack_delay phys_port_cnt`),
+		abitest.Const(unsafe.Offsetof(deviceAttrEx{}.ODPCaps), "__builtin_offsetof(struct ib_uverbs_ex_query_device_resp, odp_caps)"),
 		abitest.Struct[queryPortReq]("ib_uverbs_query_port", "response Port=port_num"),
 		abitest.Struct[PortAttr]("ib_uverbs_query_port_resp", `CapFlags=port_cap_flags MaxMsgSize=max_msg_sz bad_pkey_cntr qkey_viol_cntr
 			GIDTableLen=gid_tbl_len PKeyTableLen=pkey_tbl_len lid sm_lid state max_mtu active_mtu lmc
@@ -38,6 +40,8 @@ func TestVerbsStructsMatchTheKernel(t *testing.T) {
 		abitest.Struct[portAttrEx]("ib_uverbs_query_port_resp_ex", "Legacy=legacy_resp CapFlags2=port_cap_flags2"),
 		abitest.Struct[GIDEntry]("ib_uverbs_gid_entry", "gid Index=gid_index Port=port_num Type=gid_type Ifindex=netdev_ifindex"),
 		abitest.Struct[regMRReq]("ib_uverbs_reg_mr", "response start length IOVA=hca_va PD=pd_handle Access=access_flags"),
+		abitest.Struct[reregMRReq]("ib_uverbs_rereg_mr", "response MR=mr_handle flags start length IOVA=hca_va PD=pd_handle Access=access_flags"),
+		abitest.Struct[MRKeys]("ib_uverbs_rereg_mr_resp", "lkey rkey"),
 		abitest.Struct[MRInfo]("ib_uverbs_reg_mr_resp", "Handle=mr_handle lkey rkey"),
 		abitest.Struct[allocMWReq]("ib_uverbs_alloc_mw", "response PD=pd_handle Type=mw_type"),
 		abitest.Struct[MWInfo]("ib_uverbs_alloc_mw_resp", "Handle=mw_handle rkey"),
@@ -100,6 +104,20 @@ func TestVerbsNumbersMatchTheKernel(t *testing.T) {
 		abitest.Const(cmdCreateAH, "IB_USER_VERBS_CMD_CREATE_AH"),
 		abitest.Const(cmdDestroyAH, "IB_USER_VERBS_CMD_DESTROY_AH"),
 		abitest.Const(cmdRegMR, "IB_USER_VERBS_CMD_REG_MR"),
+		abitest.Const(cmdReregMR, "IB_USER_VERBS_CMD_REREG_MR"),
+		abitest.Const(cmdExtended, "IB_USER_VERBS_CMD_FLAG_EXTENDED"),
+		abitest.Const(PortNeedsGRH, "IB_UVERBS_QPF_GRH_REQUIRED"),
+		abitest.Const(attrContextVectors, "UVERBS_ATTR_GET_CONTEXT_NUM_COMP_VECTORS"),
+		abitest.Const(methodMRRegDMABuf, "UVERBS_METHOD_REG_DMABUF_MR"),
+		abitest.Const(attrDMABufHandle, "UVERBS_ATTR_REG_DMABUF_MR_HANDLE"),
+		abitest.Const(attrDMABufPD, "UVERBS_ATTR_REG_DMABUF_MR_PD_HANDLE"),
+		abitest.Const(attrDMABufOffset, "UVERBS_ATTR_REG_DMABUF_MR_OFFSET"),
+		abitest.Const(attrDMABufLength, "UVERBS_ATTR_REG_DMABUF_MR_LENGTH"),
+		abitest.Const(attrDMABufIOVA, "UVERBS_ATTR_REG_DMABUF_MR_IOVA"),
+		abitest.Const(attrDMABufFD, "UVERBS_ATTR_REG_DMABUF_MR_FD"),
+		abitest.Const(attrDMABufAccess, "UVERBS_ATTR_REG_DMABUF_MR_ACCESS_FLAGS"),
+		abitest.Const(attrDMABufLKey, "UVERBS_ATTR_REG_DMABUF_MR_RESP_LKEY"),
+		abitest.Const(attrDMABufRKey, "UVERBS_ATTR_REG_DMABUF_MR_RESP_RKEY"),
 		abitest.Const(cmdDeregMR, "IB_USER_VERBS_CMD_DEREG_MR"),
 		abitest.Const(cmdAllocMW, "IB_USER_VERBS_CMD_ALLOC_MW"),
 		abitest.Const(cmdDeallocMW, "IB_USER_VERBS_CMD_DEALLOC_MW"),
@@ -206,6 +224,11 @@ func TestNetlinkNumbersMatchTheKernel(t *testing.T) {
 		abitest.Const(NetlinkGetNode, "RDMA_NL_GET_TYPE(RDMA_NL_NLDEV, RDMA_NLDEV_CMD_GET_CHARDEV)"),
 		abitest.Const(NetlinkDeviceIndex, "RDMA_NLDEV_ATTR_DEV_INDEX"),
 		abitest.Const(NetlinkDeviceName, "RDMA_NLDEV_ATTR_DEV_NAME"),
+		abitest.Const(NetlinkGetStats, "RDMA_NL_GET_TYPE(RDMA_NL_NLDEV, RDMA_NLDEV_CMD_STAT_GET)"),
+		abitest.Const(NetlinkPortIndex, "RDMA_NLDEV_ATTR_PORT_INDEX"),
+		abitest.Const(NetlinkCounters, "RDMA_NLDEV_ATTR_STAT_HWCOUNTERS"),
+		abitest.Const(NetlinkCounterName, "RDMA_NLDEV_ATTR_STAT_HWCOUNTER_ENTRY_NAME"),
+		abitest.Const(NetlinkCounterValue, "RDMA_NLDEV_ATTR_STAT_HWCOUNTER_ENTRY_VALUE"),
 		abitest.Const(NetlinkNodeType, "RDMA_NLDEV_ATTR_CHARDEV_TYPE"),
 		abitest.Const(NetlinkNodeName, "RDMA_NLDEV_ATTR_CHARDEV_NAME"),
 		abitest.Const(NetlinkNodeNumber, "RDMA_NLDEV_ATTR_CHARDEV"),

@@ -42,7 +42,7 @@ const (
 
 var driverNames = [...]string{
 	"unknown", "mlx5", "mlx4", "cxgb3", "cxgb4", "mthca", "bnxt_re", "ocrdma", "nes", "irdma",
-	"vmw_pvrdma", "qedr", "hns", "usnic", "rxe", "hfi1", "qib", "efa", "siw", "erdma", "mana",
+	"vmw_pvrdma", "qedr", "hns", "usnic", "rxe", "hfi1", "qib", "efa", "siw", "erdma", "mana", "ionic",
 }
 
 func (d DriverID) String() string {
@@ -64,6 +64,7 @@ const (
 	cmdCreateAH          writeCommand = 5
 	cmdDestroyAH         writeCommand = 8
 	cmdRegMR             writeCommand = 9
+	cmdReregMR           writeCommand = 11
 	cmdDeregMR           writeCommand = 13
 	cmdAllocMW           writeCommand = 14
 	cmdDeallocMW         writeCommand = 16
@@ -83,6 +84,8 @@ const (
 	cmdModifySRQ         writeCommand = 33
 	cmdQuerySRQ          writeCommand = 34
 	cmdDestroySRQ        writeCommand = 35
+
+	cmdExtended writeCommand = 1 << 31
 )
 
 // method is an ioctl method. Each object kind numbers its own.
@@ -105,6 +108,7 @@ const (
 	methodSRQDestroy      method = 1
 	methodPDDestroy       method = 0
 	methodMRDestroy       method = 1
+	methodMRRegDMABuf     method = 4
 	methodMWDestroy       method = 0
 	methodAHDestroy       method = 0
 )
@@ -127,7 +131,19 @@ const (
 	attrQueryPortNum  attrID = 0
 	attrQueryPortResp attrID = 1
 
+	attrContextVectors attrID = 0
+
 	attrAsyncEventFD attrID = 0
+
+	attrDMABufHandle attrID = 0
+	attrDMABufPD     attrID = 1
+	attrDMABufOffset attrID = 2
+	attrDMABufLength attrID = 3
+	attrDMABufIOVA   attrID = 4
+	attrDMABufFD     attrID = 5
+	attrDMABufAccess attrID = 6
+	attrDMABufLKey   attrID = 7
+	attrDMABufRKey   attrID = 8
 
 	attrGIDTableEntrySize attrID = 0
 	attrGIDTableEntries   attrID = 2

@@ -6,11 +6,52 @@ func (c *Conn) AllocPD(d DriverData) (pd Handle, err error) {
 	return pd, err
 }
 
-// RegMR registers buf at its own address. The caller keeps it pinned.
-func (c *Conn) RegMR(pd Handle, buf []byte, access uint32) (info MRInfo, err error) {
-	req := regMRReq{Start: Address(buf), Length: uint64(len(buf)), IOVA: Address(buf), PD: pd, Access: access}
+// RegMR registers buf at the address iova. The caller keeps it pinned.
+func (c *Conn) RegMR(pd Handle, buf []byte, iova uint64, access uint32) (info MRInfo, err error) {
+	req := regMRReq{Start: Address(buf), Length: uint64(len(buf)), IOVA: iova, PD: pd, Access: access}
 	err = c.send(cmdRegMR, Bytes(&req), Bytes(&info), DriverData{})
 	return info, err
+}
+
+// RegDMABuf registers a part of a dma-buf at the address iova, always by ioctl.
+func (c *Conn) RegDMABuf(pd Handle, fd int, offset, length, iova uint64, access uint32) (info MRInfo, err error) {
+	info.Handle, err = c.create(ObjectMR, methodMRRegDMABuf, attrDMABufHandle, func(cmd *command) {
+		cmd.out(attrDMABufLKey, Bytes(&info.LKey))
+		cmd.out(attrDMABufRKey, Bytes(&info.RKey))
+		cmd.object(attrDMABufPD, pd)
+		cmd.uint64(attrDMABufOffset, offset)
+		cmd.uint64(attrDMABufLength, length)
+		cmd.uint64(attrDMABufIOVA, iova)
+		cmd.uint32(attrDMABufFD, uint32(fd))
+		cmd.uint32(attrDMABufAccess, access)
+	})
+	return info, err
+}
+
+// ReregFlags is enum ib_mr_rereg_flags.
+type ReregFlags uint32
+
+// What ReregMR changes.
+const (
+	ReregMemory ReregFlags = 1 << iota
+	ReregPD
+	ReregAccess
+)
+
+// ReregMR changes what flags selects. It puts new memory at its own address.
+func (c *Conn) ReregMR(mr Handle, flags ReregFlags, pd Handle, buf []byte, access uint32) (keys MRKeys, err error) {
+	req := reregMRReq{MR: mr, Flags: flags}
+	if flags&ReregMemory != 0 {
+		req.Start, req.Length, req.IOVA = Address(buf), uint64(len(buf)), Address(buf)
+	}
+	if flags&ReregPD != 0 {
+		req.PD = pd
+	}
+	if flags&ReregAccess != 0 {
+		req.Access = access
+	}
+	err = c.send(cmdReregMR, Bytes(&req), Bytes(&keys), DriverData{})
+	return keys, err
 }
 
 // AllocMW makes a memory window of type 1 or 2.
@@ -30,6 +71,7 @@ type CQInit struct {
 	UserHandle uint64
 	Size       uint32
 	Channel    int
+	Vector     uint32
 }
 
 // CreateCQ makes a completion queue.
@@ -39,7 +81,7 @@ func (c *Conn) CreateCQ(init CQInit, d DriverData) (info CQInfo, err error) {
 			cmd.uint32(attrCQSize, init.Size)
 			cmd.uint64(attrCQUserHandle, init.UserHandle)
 			cmd.object(attrCQChannel, Handle(init.Channel))
-			cmd.uint32(attrCQVector, 0)
+			cmd.uint32(attrCQVector, init.Vector)
 			cmd.out(attrCQRespSize, Bytes(&info.Size))
 			cmd.driverData(d)
 		})
@@ -47,7 +89,7 @@ func (c *Conn) CreateCQ(init CQInit, d DriverData) (info CQInfo, err error) {
 			return info, err
 		}
 	}
-	req := createCQReq{UserHandle: init.UserHandle, Size: init.Size, Channel: int32(init.Channel)}
+	req := createCQReq{UserHandle: init.UserHandle, Size: init.Size, Vector: init.Vector, Channel: int32(init.Channel)}
 	err = c.send(cmdCreateCQ, Bytes(&req), Bytes(&info), d)
 	return info, err
 }

@@ -88,6 +88,15 @@ type DeviceAttr struct {
 	_                     [4]byte
 }
 
+// deviceAttrEx is the start of struct ib_uverbs_ex_query_device_resp.
+type deviceAttrEx struct {
+	Base           DeviceAttr
+	CompMask       uint32
+	ResponseLength uint32
+	ODPCaps        uint64
+	_              [4]uint32
+}
+
 type queryPortReq struct {
 	Response uint64
 	Port     uint8
@@ -123,7 +132,7 @@ type PortAttr struct {
 type portAttrEx struct {
 	Legacy    PortAttr
 	CapFlags2 uint16
-	_         [6]byte
+	_         [6]byte // newer kernels put active_speed_ex in the last four
 }
 
 // GIDEntry is struct ib_uverbs_gid_entry.
@@ -143,6 +152,20 @@ type regMRReq struct {
 	PD       Handle
 	Access   uint32
 }
+
+type reregMRReq struct {
+	Response uint64
+	MR       Handle
+	Flags    ReregFlags
+	Start    uint64
+	Length   uint64
+	IOVA     uint64
+	PD       Handle
+	Access   uint32
+}
+
+// MRKeys is struct ib_uverbs_rereg_mr_resp.
+type MRKeys struct{ LKey, RKey uint32 }
 
 // MRInfo is struct ib_uverbs_reg_mr_resp.
 type MRInfo struct {

@@ -8,6 +8,8 @@ type Caps struct {
 	NotOnUC OpSet
 	// Inline is the inline size that endpoints ask for.
 	Inline int
+	// MaxMessage is the most bytes in one request.
+	MaxMessage uint64
 	// MaxRetries is the largest retry count with which a dead path still fails.
 	MaxRetries uint8
 	Quirks     Quirks

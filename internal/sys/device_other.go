@@ -20,3 +20,4 @@ func NodeNumber(uint32, uint32) uint64                         { return 0 }
 func FindNode(string, uint64) string                           { return "" }
 func OpenNode(string, uint64) (int, error)                     { return -1, ErrUnsupported }
 func AskRDMANetlink(int, NetlinkAttrs) ([]NetlinkAttrs, error) { return nil, ErrUnsupported }
+func ParseNetlinkList([]byte) ([]NetlinkAttrs, error)          { return nil, ErrUnsupported }

@@ -21,6 +21,7 @@ const (
 	EADDRNOTAVAIL   = syscall.EADDRNOTAVAIL
 	EAFNOSUPPORT    = syscall.EAFNOSUPPORT
 	EAGAIN          = syscall.EAGAIN
+	EBADF           = syscall.EBADF
 	EBUSY           = syscall.EBUSY
 	ECONNABORTED    = syscall.ECONNABORTED
 	ECONNREFUSED    = syscall.ECONNREFUSED

@@ -21,6 +21,19 @@ func AskRDMANetlink(command int, attrs NetlinkAttrs) ([]NetlinkAttrs, error) {
 	return ParseNetlink(messages)
 }
 
+// ParseNetlinkList splits a nested attribute that is a list of nested entries.
+func ParseNetlinkList(list []byte) ([]NetlinkAttrs, error) {
+	entries, err := nl.ParseRouteAttr(list)
+	if err != nil {
+		return nil, err
+	}
+	values := make([][]byte, len(entries))
+	for i := range entries {
+		values[i] = entries[i].Value
+	}
+	return ParseNetlink(values)
+}
+
 // ParseNetlink splits messages into their attributes.
 func ParseNetlink(messages [][]byte) ([]NetlinkAttrs, error) {
 	replies := make([]NetlinkAttrs, len(messages))

@@ -119,7 +119,8 @@ func accessRemedy(path string, st *unix.Stat_t, err error) string {
 	var mount unix.Statfs_t
 	switch {
 	case err == unix.EPERM:
-		return fmt.Sprintf("the device cgroup forbids it: pass it with `--device %s`, not as a volume", path)
+		return fmt.Sprintf("the kernel says this when the device cgroup forbids the node (pass it with `--device %s`, "+
+			"not as a volume), and when `rdma system` is exclusive and the device is in another network namespace", path)
 	case unix.Statfs(path, &mount) == nil && mount.Flags&unix.ST_NODEV != 0:
 		return fmt.Sprintf("its file system is mounted nodev: remount that with dev, or pass the node with `--device %s`", path)
 	case st.Mode&0o666 == 0o666:

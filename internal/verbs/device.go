@@ -11,6 +11,9 @@ import (
 type Device struct {
 	// Caps is zero if the driver has no provider.
 	Caps provider.Caps
+	// Index is the kernel's number for the device, which rdma_cm also reports. It
+	// is -1 without RDMA netlink.
+	Index int
 
 	failure atomic.Pointer[error]
 	changes atomic.Uint64

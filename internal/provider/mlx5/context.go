@@ -29,6 +29,7 @@ type context struct {
 	attr       abi.DeviceAttr
 	limits     limits
 	recordSize int
+	maxMessage uint64
 	// userIndex and ece go into the creation of every QP. A CQE of either version
 	// holds its QP's number, so the index need not tell QPs apart.
 	userIndex, ece uint32
@@ -97,13 +98,18 @@ func (c *context) start(resp *contextResp, blueFlame bool) error {
 		return err
 	}
 	c.attr = c.limits.narrow(attr)
+	port, err := c.conn.QueryPort(1)
+	if err != nil {
+		return err
+	}
+	c.maxMessage = uint64(port.MaxMsgSize)
 	return c.uars.open(c.conn, resp, blueFlame)
 }
 
 func (c *context) Attr() abi.DeviceAttr { return c.attr }
 
 func (c *context) Caps() provider.Caps {
-	caps := provider.Caps{Ops: provider.BasicOps, Inline: endpointInline, MaxRetries: 7}
+	caps := provider.Caps{Ops: provider.BasicOps, Inline: endpointInline, MaxMessage: c.maxMessage, MaxRetries: 7}
 	// The kernel reports atomics only if the device answers in host order.
 	if c.attr.AtomicCap != 0 {
 		caps.Ops |= provider.AtomicOps

@@ -44,7 +44,8 @@ func (*context) Caps() provider.Caps {
 		Ops:        provider.BasicOps | provider.AtomicOps | provider.WindowOps,
 		NotOnUC:    1 << provider.OpLocalInvalidate,
 		Inline:     256,
-		MaxRetries: 6, // rxe takes 7 as "for ever"
+		MaxMessage: 1 << 31, // Linux 6.1 reports 8 MiB, and carries more
+		MaxRetries: 6,       // rxe takes 7 as "for ever"
 		Quirks: provider.YieldWhileSpinning | provider.FailOnPortDown | provider.SerialCMDestroy |
 			provider.InitialNamespaceOnly | provider.VagueLocalErrors | provider.NeighborStallsQP,
 	}
