@@ -18,8 +18,10 @@ func Recvs[T any](requests []T) []Recv { return view[Recv](requests) }
 func Completions[T any](dst []T) []Completion { return view[Completion](dst) }
 
 // view has no call between the two forms of the address, so no stack can move
-// there. It copies the slice header, since unsafe.Slice checks the length.
-func view[To, From any](s []From) []To {
-	header := *(*[3]uintptr)(unsafe.Pointer(&s))
-	return *(*[]To)(unsafe.Pointer(&header))
+// there. It writes the slice header word by word: unsafe.Slice would check the
+// length, and a copy of the whole header stalls on the stores that made it.
+func view[To, From any](s []From) (to []To) {
+	header := (*[3]uintptr)(unsafe.Pointer(&to))
+	header[0], header[1], header[2] = uintptr(unsafe.Pointer(unsafe.SliceData(s))), uintptr(len(s)), uintptr(len(s))
+	return to
 }
