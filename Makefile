@@ -49,11 +49,13 @@ test: guests
 test-full: guests
 	@scripts/test.sh -timeout 20m $(TESTFLAGS)
 
+test-race: PASSES = race guest-race
 test-race: guests
-	@PASSES='race guest-race' scripts/test.sh -timeout 30m $(TESTFLAGS)
+	@scripts/test.sh -timeout 30m $(TESTFLAGS)
 
+soak: PASSES = native guest
 soak: guests
-	@PURERDMA_SOAK=1 PASSES='native guest' scripts/test.sh -timeout 3h $(TESTFLAGS)
+	@PURERDMA_SOAK=1 scripts/test.sh -timeout 3h $(TESTFLAGS)
 
 bench: build guests
 	@CGO_ENABLED=0 go build -buildvcs=false -o bin/bench ./test/bench

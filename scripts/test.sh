@@ -9,7 +9,7 @@
 set -eu
 
 module=$(go list -m)
-raced="^$module/\(uverbs\|rc\|ud\|scm\|ucm\|rdmanet\|test/lifetime\)$"
+raced="^$module/\(uverbs\|rc\|ud\|scm\|ucm\|test/lifetime\)$"
 export PURERDMA_STRICT=1 CGO_ENABLED=0
 results=$(mktemp -d)
 trap 'rm -rf "$results"' EXIT

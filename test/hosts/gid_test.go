@@ -136,7 +136,7 @@ func TestAPeerOfAnotherFamilyIsNamedWithOurGID(t *testing.T) {
 	for _, server := range servers {
 		for _, connect := range transports {
 			_, err := connect(t, client, server, shared.Addr.String())
-			expect(t, err, uverbs.ErrNoGID, "the peer's GID 10.71.0.1 is IPv4", "fd76::1", "no GID that reaches ours, 10.71.0.1")
+			expect(t, err, uverbs.ErrNoGID, "the peer's GID 10.71.0.1 is IPv4", "fd76::1", "our GID was 10.71.0.1")
 		}
 	}
 }

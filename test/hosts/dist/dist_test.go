@@ -92,9 +92,10 @@ func TestDistIsStaticAndReproducible(t *testing.T) {
 	assert.Equal(t, sums[1], sums[0])
 }
 
-func TestGoInstallFromAGitURL(t *testing.T) {
-	device.OnlyFull(t, "it builds the command anew")
-	repository, home := copyCheckout(t), t.TempDir()
+// publish makes a tagged repository of the checkout, and returns the environment of a stranger
+// whose go command finds the module there, and who has nothing but home.
+func publish(t *testing.T, home string) (repository string, env []string) {
+	repository = copyCheckout(t)
 	// git may use local files only, and takes the module's URL for the repository.
 	git := []string{
 		"GIT_CONFIG_GLOBAL=/dev/null", "GIT_CONFIG_NOSYSTEM=1", "GIT_ALLOW_PROTOCOL=file", "GIT_CONFIG_COUNT=1",
@@ -105,12 +106,39 @@ func TestGoInstallFromAGitURL(t *testing.T) {
 
 	// The dependencies come from this machine's module cache, into a new one.
 	run(t, ".", nil, "go", "mod", "download")
-	run(t, home, append(git,
+	return repository, append(git,
 		"GOPROXY=file://"+run(t, ".", nil, "go", "env", "GOMODCACHE")+"/cache/download", "GONOPROXY="+module,
 		"GOSUMDB=off", "GOTOOLCHAIN=local", "GOMODCACHE="+filepath.Join(home, "modules"), "GOBIN="+home, "CGO_ENABLED=0",
-	), "go", "install", "-modcacherw", "-trimpath", module+"/cmd/scm-pingpong@latest")
+		"GOFLAGS=-modcacherw",
+	)
+}
+
+func TestGoInstallFromAGitURL(t *testing.T) {
+	device.OnlyFull(t, "it builds the command anew")
+	home := t.TempDir()
+	repository, env := publish(t, home)
+	run(t, home, env, "go", "install", "-trimpath", module+"/cmd/scm-pingpong@latest")
 
 	require.NoError(t, os.RemoveAll(repository))
 	require.NoError(t, os.RemoveAll(filepath.Join(home, "modules")))
 	assert.Contains(t, run(t, home, nil, "./scm-pingpong", "--version"), version)
+}
+
+func TestAnotherModuleGetsTheLibraryAndTheHarness(t *testing.T) {
+	device.OnlyFull(t, "it builds the library anew and boots a guest")
+	home, dir := t.TempDir(), t.TempDir()
+	_, env := publish(t, home)
+	require.NoError(t, os.CopyFS(dir, os.DirFS("testdata/stranger")))
+	run(t, dir, env, "go", "mod", "init", "stranger")
+	run(t, dir, env, "go", "get", module+"/scm", module+"/test/rxe")
+
+	linked := run(t, dir, env, "go", "list", "-deps", "-f", "{{with .Module}}{{.Path}}{{end}}", module+"/scm", module+"/test/rxe")
+	assert.Subset(t, []string{module, "golang.org/x/sys", "github.com/vishvananda/netlink", "github.com/vishvananda/netns"}, strings.Fields(linked))
+
+	if !testenv.Strict() {
+		t.Skip("the rest needs the guest, which `make test-full` prepares")
+	}
+	env = append(env, "PURERDMA_SHARED_GUEST=")
+	run(t, dir, env, "go", "run", module+"/test/rxe/cmd/rxe-guest", "prepare")
+	assert.Contains(t, run(t, dir, env, "go", "test", "-v"), "--- PASS: TestEcho")
 }
