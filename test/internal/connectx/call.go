@@ -100,7 +100,7 @@ func (c *call) carryOut(run func() error) {
 	case c.dev.state == broken && !slices.Contains(worksWhenBroken, c.name):
 		err = unix.EIO
 	default:
-		err = m.injectedFailure(c.name)
+		err = m.injectedFailure(c.name, c.proc)
 	}
 	if err == nil {
 		err = run()

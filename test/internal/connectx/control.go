@@ -108,8 +108,8 @@ func (r *request) parse() func() error {
 		failure := countdown{next(r, strconv.Atoi), next(r, parseErrno)}
 		return do(func() { m.creation = failure })
 	case "limit-objects":
-		limit := next(r, strconv.Atoi)
-		return do(func() { m.objectLimit = limit })
+		pid, limit := next(r, strconv.Atoi), next(r, strconv.Atoi)
+		return do(func() { m.objectLimits[pid] = limit })
 	case "fail":
 		name, failure := next(r, parseCommand), countdown{next(r, strconv.Atoi), next(r, parseErrno)}
 		return do(func() { m.failures[name] = &failure })

@@ -10,14 +10,14 @@ import (
 
 // faults are what a test has asked to go wrong.
 type faults struct {
-	creation    countdown
-	objectLimit int // negative for none
-	failures    map[CommandName]*countdown
-	delays      map[CommandName]time.Duration
-	held        map[CommandName][]func(waited bool) // has a key for each command that is to be held
-	cut         bool
-	loss        float64
-	random      *rand.Rand
+	creation     countdown
+	objectLimits map[int]int // by process id
+	failures     map[CommandName]*countdown
+	delays       map[CommandName]time.Duration
+	held         map[CommandName][]func(waited bool) // has a key for each command that is to be held
+	cut          bool
+	loss         float64
+	random       *rand.Rand
 }
 
 // A countdown fails the last of the next few calls.
@@ -42,20 +42,20 @@ func (m *model) resetFaults() {
 		m.release(name)
 	}
 	m.faults = faults{
-		objectLimit: -1, failures: map[CommandName]*countdown{}, delays: map[CommandName]time.Duration{}, held: map[CommandName][]func(bool){},
+		objectLimits: map[int]int{}, failures: map[CommandName]*countdown{}, delays: map[CommandName]time.Duration{}, held: map[CommandName][]func(bool){},
 	}
 }
 
 var creations = []CommandName{"ALLOC_PD", "REG_MR", "ALLOC_MW", "CREATE_AH", "CREATE_CQ", "CREATE_QP", "CREATE_SRQ", "ALLOC_UAR"}
 
-func (m *model) injectedFailure(name CommandName) error {
+func (m *model) injectedFailure(name CommandName, p *process) error {
 	err := m.failures[name].tick()
 	if err != nil || !slices.Contains(creations, name) {
 		return err
 	}
-	if m.objectLimit >= 0 && m.objects >= m.objectLimit {
+	if limit, limited := m.objectLimits[p.pid]; limited && limit >= 0 && p.objects >= limit {
 		m.reap()
-		if m.objects >= m.objectLimit {
+		if p.objects >= limit {
 			return unix.EAGAIN
 		}
 	}

@@ -24,8 +24,9 @@ const maxIovecs = 1024
 
 // A process is an address space that the model reaches by its thread group's id.
 type process struct {
-	pid    int
-	pinned uint64 // bytes
+	pid     int
+	pinned  uint64 // bytes
+	objects int    // in the contexts that it made
 }
 
 // An extent is a range of a process's memory.

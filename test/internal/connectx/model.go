@@ -26,7 +26,6 @@ type model struct {
 	processes   map[int]*process
 	contexts    []*context
 	lastContext int
-	objects     int
 	eventFiles  map[int32]*eventFile // by the model's descriptor
 	closeWatch  int                  // an epoll that reports event files without a reader
 	violations  []string

@@ -41,7 +41,7 @@ func (c *call) add(o *object, kind Kind, value any, parents ...*object) uint32 {
 	}
 	o.ctx, o.kind, o.handle, o.value, o.parents = x, kind, uint32(x.lowestFree), value, parents
 	x.objects[o.handle] = o
-	x.m.objects++
+	x.proc.objects++
 	for _, parent := range parents {
 		parent.users++
 	}
@@ -64,7 +64,7 @@ func (o *object) remove() {
 	x := o.ctx
 	x.objects[o.handle] = nil
 	x.lowestFree = min(x.lowestFree, int(o.handle))
-	x.m.objects--
+	x.proc.objects--
 }
 
 // find follows rdma_lookup_get_uobject.

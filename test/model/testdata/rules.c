@@ -64,7 +64,9 @@ CASE(injected)
 	EQUAL(ibv_query_port(a.context, a.port, &a.attr), EIO);
 	OK(ibv_query_port(a.context, a.port, &a.attr));
 
-	control("limit-objects 1");
+	control("limit-objects %d 1", getppid());
+	OK(ibv_dealloc_pd(ibv_alloc_pd(a.context)));
+	control("limit-objects %d 1", getpid());
 	CHECK(!ibv_alloc_pd(a.context) && errno == EAGAIN);
 	control("reset");
 	OK(ibv_dealloc_pd(ibv_alloc_pd(a.context)));
