@@ -1,19 +1,15 @@
 package cma
 
 import (
-	"cmp"
 	"context"
-	"encoding/binary"
-	"errors"
-	"fmt"
 	"log/slog"
-	"sync"
+	"net"
 	"time"
 
 	"github.com/purerdma/purerdma/cr"
-	"github.com/purerdma/purerdma/internal/abi"
-	"github.com/purerdma/purerdma/internal/adapter"
-	"github.com/purerdma/purerdma/internal/defaults"
+	"github.com/purerdma/purerdma/internal/cm"
+	"github.com/purerdma/purerdma/manager"
+	"github.com/purerdma/purerdma/rc"
 	"github.com/purerdma/purerdma/ud"
 	"github.com/purerdma/purerdma/uverbs"
 )
@@ -51,120 +47,98 @@ type Config struct {
 	Logger *slog.Logger
 }
 
-func (cfg *Config) withDefaults() (c Config) {
-	if cfg != nil {
-		c = *cfg
+func (cfg *Config) core() cm.Config {
+	if cfg == nil {
+		return cm.Config{}
 	}
-	c.HandshakeTimeout = cmp.Or(c.HandshakeTimeout, defaults.HandshakeTimeout)
-	c.KeepAlive = cmp.Or(c.KeepAlive, defaults.KeepAlive)
-	c.MaxPending = cmp.Or(c.MaxPending, defaults.MaxPending)
-	return c
+	return cm.Config{
+		Port: cfg.Port, GIDIndex: cfg.GIDIndex, CommandRoute: cfg.CommandRoute,
+		HandshakeTimeout: cfg.HandshakeTimeout, KeepAlive: cfg.KeepAlive, MaxPending: cfg.MaxPending, Logger: cfg.Logger,
+	}
 }
 
 // Adapter is an open device port with its event channel. It owns the listeners
 // and endpoints made from it, and is safe for concurrent use.
-type Adapter struct {
-	base    *adapter.Base
-	channel *channel
-	cfg     Config
-
-	mu    sync.Mutex
-	watch *id // see watchDevice
-}
+type Adapter struct{ core manager.Adapter }
 
 // Open opens the named device. An empty name means the only usable one; if
 // there are several, the error lists them.
 func Open(device string, cfg *Config) (*Adapter, error) {
-	return open(cfg, func(opts adapter.Options) (*adapter.Base, error) { return adapter.Open(device, opts) })
+	return wrap(description.Open(device, cfg.core()))
 }
 
 // OpenFor opens the device that the route to address leaves by. If that route
 // has no device, as for localhost, the only usable one serves.
 func OpenFor(ctx context.Context, address string, cfg *Config) (*Adapter, error) {
-	return open(cfg, func(opts adapter.Options) (*adapter.Base, error) { return adapter.OpenFor(ctx, address, opts) })
+	return wrap(description.OpenFor(ctx, address, cfg.core()))
 }
 
-func open(cfg *Config, openBase func(adapter.Options) (*adapter.Base, error)) (*Adapter, error) {
-	c := cfg.withDefaults()
-	base, err := openBase(adapter.Options{Port: c.Port, GIDIndex: c.GIDIndex, CommandRoute: c.CommandRoute, Poller: cr.Config{
-		HandshakeTimeout: c.HandshakeTimeout, MaxPending: c.MaxPending, Logger: c.Logger,
-	}})
+func wrap(core manager.Adapter, err error) (*Adapter, error) {
 	if err != nil {
-		return nil, opError("open", err)
+		return nil, err
 	}
-	ch, err := openChannel(base.Device.Name(), base.Log)
-	if err != nil {
-		return nil, opError("open", errors.Join(err, base.Close(nil)))
-	}
-	a := &Adapter{base: base, channel: ch, cfg: c}
-	a.watchDevice()
-	return a, nil
+	return &Adapter{core}, nil
 }
 
-// opError says what was tried.
-func opError(tried string, err error) error {
-	if err == nil {
-		return nil
-	}
-	return fmt.Errorf("cma: %s: %w", tried, err)
-}
+// Manager returns the same adapter in the form that every manager has.
+func (a *Adapter) Manager() manager.Adapter { return a.core }
 
 // Device returns the adapter's device. It stays the adapter's to close.
-func (a *Adapter) Device() *uverbs.Device { return a.base.Device }
+func (a *Adapter) Device() *uverbs.Device { return a.core.Device() }
 
 // PD returns the protection domain that the adapter's endpoints share, for
 // rc.Register, rc.Share and rc.Prepare. It stays the adapter's to close.
-func (a *Adapter) PD() *uverbs.PD { return a.base.PD }
+func (a *Adapter) PD() *uverbs.PD { return a.core.PD() }
 
 // Port returns the number of the device's port that the adapter uses.
-func (a *Adapter) Port() int { return a.base.Port }
+func (a *Adapter) Port() int { return a.core.Port() }
 
 // DefaultGID returns the source GID that is chosen now when neither a route nor
 // a peer calls for another. A dial to localhost goes to its address.
-func (a *Adapter) DefaultGID() (uverbs.GIDEntry, error) {
-	entry, err := a.base.GIDs.Default()
-	return entry, opError("choose a GID", err)
-}
-
-// carries reports whether the kernel has bound a cm_id to the adapter's port.
-func (a *Adapter) carries(r *abi.CMEnds) bool {
-	return binary.BigEndian.Uint64(r.NodeGUID[:]) == a.base.Device.Attr().NodeGUID && int(r.Port) == a.base.Port
-}
-
-// where names the adapter's port.
-func (a *Adapter) where() string {
-	return fmt.Sprintf("port %d of %s", a.base.Port, a.base.Device.Name())
-}
+func (a *Adapter) DefaultGID() (uverbs.GIDEntry, error) { return a.core.DefaultGID() }
 
 // NewUD makes an endpoint for datagrams, by default with rdma_cm's Q_Key,
 // 0x01234567. [Adapter.DialUD] and [Request.AcceptUD] find its peers.
-func (a *Adapter) NewUD(cfg *ud.Config) (*ud.Endpoint, error) {
-	u, err := adapter.Do(context.Background(), a.base, func(context.Context) (*ud.Endpoint, error) {
-		a.watchDevice()
-		return a.base.NewUD(cfg, abi.CMUDQKey)
-	})
-	return u, opError("new UD endpoint", err)
+func (a *Adapter) NewUD(cfg *ud.Config) (*ud.Endpoint, error) { return a.core.NewUD(cfg) }
+
+// Dial connects to the listener at address. The handshake itself proves the RDMA
+// path, so no probe is sent. ctx bounds the handshake, not the connection. A
+// refusal gives a *[RejectError], a port with no listener ECONNREFUSED, and
+// [Config.HandshakeTimeout] os.ErrDeadlineExceeded.
+//
+// localhost stands for the address of [Adapter.DefaultGID]. The endpoint's
+// private data is padded to [MaxReplyData].
+func (a *Adapter) Dial(ctx context.Context, address string, privateData []byte, cfg *rc.Config) (*rc.Endpoint, error) {
+	return a.core.Dial(ctx, address, privateData, cfg)
 }
 
-// Stats holds an adapter's live counts.
-type Stats struct {
-	_ [0]func()
-	// Handshakes counts connections and UD peers by state, and failed
-	// handshakes. A closed connection is in cr.StateDestroy until the peer has
-	// answered its disconnect.
-	Handshakes cr.Stats
-	// Objects counts QPs, AHs and the like, and pinned bytes.
-	Objects uverbs.Stats
-	// DatagramsDropped sums ud.Stats.Dropped over all endpoints so far.
-	DatagramsDropped uint64
+// DialPrepared is [Adapter.Dial] for an endpoint that rc.Prepare has made ahead
+// of time on the adapter's device and port. It takes p over, even if it fails.
+func (a *Adapter) DialPrepared(ctx context.Context, p *rc.Prepared, address string, privateData []byte) (*rc.Endpoint, error) {
+	return a.core.DialPrepared(ctx, p, address, privateData)
 }
+
+// DialStream connects to an [Adapter.ListenStream] at address. The result is an
+// *rc.Conn.
+func (a *Adapter) DialStream(ctx context.Context, address string, cfg *rc.StreamConfig) (net.Conn, error) {
+	return a.core.DialStream(ctx, address, cfg)
+}
+
+// DialUD finds the UD endpoint that the listener at address answers with, and
+// makes it a peer of u. The peer's private data is padded to [MaxUDReplyData].
+//
+// If privateData leaves the last 12 of [MaxUDRequestData] bytes free, they tell
+// a listener of this package the address of u. Others see them in the padding.
+func (a *Adapter) DialUD(ctx context.Context, u *ud.Endpoint, address string, privateData []byte) (*ud.Peer, error) {
+	return a.core.DialUD(ctx, u, address, privateData)
+}
+
+// Stats holds an adapter's live counts, in the fields of [manager.Stats]. A closed
+// connection is in cr.StateDestroy until the peer has answered its disconnect.
+type Stats manager.Stats
 
 // Stats returns the current counts. It also works after Close.
-func (a *Adapter) Stats() Stats {
-	s := Stats{Handshakes: a.base.Poller.Stats(), Objects: a.base.Device.Stats(), DatagramsDropped: a.base.Dropped.Load()}
-	a.channel.addCounts(&s.Handshakes)
-	return s
-}
+func (a *Adapter) Stats() Stats { return Stats(a.core.Stats()) }
 
 // Close ends the handshakes in progress, closes every listener and endpoint as
 // their own Close would, and frees the device with all that is left on it.
@@ -174,4 +148,4 @@ func (a *Adapter) Stats() Stats {
 // If the kernel has not freed a cm_id after 10 s, the error wraps
 // os.ErrDeadlineExceeded. The endpoints and the device are freed all the same. The
 // cm_ids go in the background, and the event channel after the last of them.
-func (a *Adapter) Close() error { return opError("close", a.base.Close(a.channel.close)) }
+func (a *Adapter) Close() error { return a.core.Close() }

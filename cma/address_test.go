@@ -8,6 +8,8 @@ import (
 	"syscall"
 	"testing"
 
+	"github.com/stretchr/testify/require"
+
 	"github.com/purerdma/purerdma/cma"
 	"github.com/purerdma/purerdma/test/fixture/cmtest"
 	"github.com/purerdma/purerdma/test/rxe"
@@ -17,7 +19,7 @@ import (
 func TestAWildcardListenerServesEveryAddress(t *testing.T) {
 	r := newRig(t, nil)
 	own, err := r.DefaultGID()
-	check(t, err)
+	require.NoError(t, err)
 	hosts := map[string]netip.Addr{"localhost": own.GID.Addr(), "::1": own.GID.Addr(), "": own.GID.Addr()}
 	for _, ip := range []netip.Addr{r.link.Addr, r.link.Addr6, r.link.LinkLocal} {
 		hosts[ip.String()] = ip
@@ -40,26 +42,26 @@ func TestAListenerOnOneAddressServesRCAndUD(t *testing.T) {
 	for _, ip := range []netip.Addr{r.link.Addr, r.link.Addr6, r.link.LinkLocal} {
 		var err error
 		r.listener, err = r.Listen(cmtest.AnyPort(ip))
-		check(t, err)
+		require.NoError(t, err)
 		r.address = r.listener.Addr().String()
 		r.checkTraffic(r.pair(r.address))
 		wait := r.startDialUD(u, nil)
 		dialer, err := r.next().AcceptUD(r.ctx, u, nil)
-		check(t, err)
+		require.NoError(t, err)
 		listener, err := wait()
-		check(t, err)
+		require.NoError(t, err)
 		if dialer.Addr != listener.Addr || dialer.Addr.GID() != ip.As16() {
 			t.Errorf("on %v, found %v and %v", ip, dialer.Addr, listener.Addr)
 		}
-		check(t, u.SendTo(r.ctx, nil, dialer.Addr))
-		check(t, errorOf(u.RecvMessage(r.ctx, nil)))
+		require.NoError(t, u.SendTo(r.ctx, nil, dialer.Addr))
+		require.NoError(t, errorOf(u.RecvMessage(r.ctx, nil)))
 	}
 }
 
 func TestAFailedListenSaysWhyAndLeavesNothing(t *testing.T) {
 	r := newRig(t, nil)
 	specific, err := r.Listen(cmtest.AnyPort(r.link.Addr))
-	check(t, err)
+	require.NoError(t, err)
 	r.checkSettles()
 	for _, c := range []struct {
 		address string
@@ -82,10 +84,10 @@ func TestAFailedListenSaysWhyAndLeavesNothing(t *testing.T) {
 func TestAClosedListenersPortIsFreeAtOnce(t *testing.T) {
 	r := newRig(t, nil)
 	dialer, accepted := r.pair(r.address)
-	check(t, r.listener.Close())
+	require.NoError(t, r.listener.Close())
 	var err error
 	r.listener, err = r.Listen(r.address)
-	check(t, err)
+	require.NoError(t, err)
 	r.checkTraffic(dialer, accepted)
 	r.checkTraffic(r.pair(r.address))
 }
@@ -93,13 +95,14 @@ func TestAClosedListenersPortIsFreeAtOnce(t *testing.T) {
 func TestGIDIndexFixesTheSource(t *testing.T) {
 	r := newRig(t, nil)
 	own, err := r.DefaultGID()
-	check(t, err)
+	require.NoError(t, err)
 	fixed := newRigOn(t, r.link, &cma.Config{GIDIndex: &own.Index})
 	fixed.checkTraffic(fixed.pair(fixed.address))
 	checkError(t, errorOf(fixed.Dial(r.ctx, fixed.at(r.link.Addr6.String()), nil, nil)), uverbs.ErrNoGID, "IPv6")
 }
 
 func TestAnAdapterKeepsToItsDevice(t *testing.T) {
+	requireLink(t)
 	rxe.RequireGuest(t)
 	link := rxe.NewLink(t, nil)
 	r := newRig(t, nil)
@@ -114,7 +117,7 @@ func TestAnAdapterKeepsToItsDevice(t *testing.T) {
 	checkError(t, errorOf(r.Dial(r.ctx, "192.0.2.1:1", nil, nil)), syscall.ENETUNREACH, "resolve")
 
 	found, err := cma.OpenFor(r.ctx, other.address, nil)
-	check(t, err)
+	require.NoError(t, err)
 	defer found.Close()
 	if name := found.Device().Name(); name != link.Name {
 		t.Errorf("OpenFor chose %s, want %s", name, link.Name)
@@ -122,6 +125,7 @@ func TestAnAdapterKeepsToItsDevice(t *testing.T) {
 }
 
 func TestRemovingTheDeviceReachesEverything(t *testing.T) {
+	requireLink(t)
 	rxe.RequireGuest(t)
 	link := rxe.NewLink(t, nil)
 	r := newRigOn(t, link.Link, nil)
@@ -129,8 +133,8 @@ func TestRemovingTheDeviceReachesEverything(t *testing.T) {
 	removed := cmtest.Go(func() (any, error) { return nil, link.DeleteDevice() })
 	ended(syscall.ENODEV, "being removed")
 	checkError(t, errorOf(r.listener.Next(r.ctx)), net.ErrClosed, "being removed")
-	check(t, r.Close())
-	check(t, errorOf(removed()))
+	require.NoError(t, r.Close())
+	require.NoError(t, errorOf(removed()))
 }
 
 // The kernel raises this one only for a bond.
@@ -151,7 +155,7 @@ func (r *rig) blockOnEverything() func(want error, text string) {
 	dialer, accepted := r.pair(r.address)
 	u := r.newUD(nil)
 	bound, err := r.Listen(cmtest.AnyPort(r.link.Addr))
-	check(r.t, err)
+	require.NoError(r.t, err)
 	ends := []func() (int, error){
 		cmtest.Go(func() (int, error) { return dialer.Recv(r.ctx, nil) }),
 		cmtest.Go(func() (int, error) { return accepted.Recv(r.ctx, nil) }),

@@ -1,58 +1,105 @@
 package cma
 
 import (
-	"net"
-	"slices"
+	"context"
+	"fmt"
+	"log/slog"
+	"os"
+	"sync"
+	"sync/atomic"
+	"time"
 
-	"github.com/purerdma/purerdma/internal/abi"
+	"github.com/purerdma/purerdma/internal/cm"
+	"github.com/purerdma/purerdma/internal/provider"
+	"github.com/purerdma/purerdma/internal/verbs"
 )
 
-// destroy frees the cm_id, once. failure is why its handshake failed, or nil. It
-// can sleep, so the reader leaves it to a chore.
-func (c *id) destroy(failure error) {
-	if destruction, first := c.startDestruction(nil, failure); first {
-		_ = c.channel.turns.await(destruction) // it has logged what matters
-	}
+// DESTROY_ID sends the reject or disconnect that the cm_id still owes, on the
+// device's QP 1, and sleeps until that send has completed. The send fails if the
+// cm_id's address has gone or its interface is set down. On a device with the quirk
+// SerialCMDestroy, two such failures that overlap can leave a send queued for good,
+// and no signal ends the sleep.
+//
+// So the process destroys one cm_id of such a device at a time. That leaves the
+// sends of other processes, of the kernel's timers and of handshakes in flight, and
+// so the wait has a limit too.
+const (
+	// maxLockHold limits how long one DESTROY_ID blocks the next.
+	maxLockHold = time.Second
+	// destroyTimeout limits how long a caller waits for one. The kernel warns then too.
+	destroyTimeout = 10 * time.Second
+)
+
+var errStuck = fmt.Errorf("the kernel has not freed a cm_id within %v; "+
+	"it and its event channel are freed in the background if that ends: %w", destroyTimeout, os.ErrDeadlineExceeded)
+
+// deviceLock serialises the destructions of one device, whichever adapter they are of.
+type deviceLock struct {
+	sync.Mutex              // taken with no other lock held
+	overdue    atomic.Int32 // destructions that have outlasted maxLockHold, and still run
 }
 
-// reject answers a request with privateData, and destroys the cm_id.
-func (c *id) reject(privateData []byte, why error) error {
-	privateData = slices.Clone(privateData) // the task can outlive this call
-	destruction, first := c.startDestruction(func(cm *abi.CM, h abi.CMID) error { return cm.Reject(h, privateData) }, why)
-	if !first {
-		return net.ErrClosed
-	}
-	return answerError(c.channel.turns.await(destruction))
+// deviceLocks has a *deviceLock for each device name.
+var deviceLocks sync.Map
+
+// destroyer runs the destructions of one event channel.
+type destroyer struct {
+	pool     verbs.Pool
+	lock     *deviceLock // nil without the quirk
+	hold     time.Duration
+	log      *slog.Logger
+	timedOut atomic.Int32 // destructions that have outlasted destroyTimeout, and not ended
 }
 
-// refuse is reject on the manager's behalf.
-func (c *id) refuse(why error) {
-	_ = c.reject(refusal(why), why) // the dialer's own time limit stands in for a reject that fails
+func newDestroyer(device string, quirks provider.Quirks, log *slog.Logger) *destroyer {
+	d := &destroyer{hold: maxLockHold, log: log}
+	if quirks.Has(provider.SerialCMDestroy) {
+		lock, _ := deviceLocks.LoadOrStore(device, new(deviceLock))
+		d.lock = lock.(*deviceLock)
+	}
+	return d
 }
 
-// startDestruction returns the task that destroys the cm_id, and whether this call
-// began it. The task's result is that of last, which if set runs in the same turn.
-func (c *id) startDestruction(last func(*abi.CM, abi.CMID) error, failure error) (_ *task, first bool) {
-	c.commanding.Lock()
-	defer c.commanding.Unlock()
-	if c.destruction != nil {
-		return c.destruction, false
-	}
-	if c.timer != nil {
-		c.timer.Stop()
-	}
-	ch := c.channel
-	c.destruction = startTask(func() error {
-		defer ch.leave(c, failure)
-		return ch.turns.take(func() (result error) {
-			if last != nil {
-				result = last(ch.cm, c.handle)
-			}
-			if err := ch.cm.DestroyID(c.handle); err != nil && err != net.ErrClosed {
-				ch.log.Warn("a cm_id stays until the adapter is closed", "err", err)
-			}
-			return result
+// run runs commands under the device's lock, which it releases early if they are stuck.
+func (d *destroyer) run(commands func()) {
+	if d.lock != nil {
+		d.lock.Lock()
+		overrun := time.AfterFunc(d.hold, func() {
+			d.lock.overdue.Add(1)
+			d.lock.Unlock()
 		})
-	})
-	return c.destruction, true
+		defer func() {
+			if overrun.Stop() {
+				d.lock.Unlock()
+			} else {
+				d.lock.overdue.Add(-1)
+			}
+		}()
+	}
+	commands()
+}
+
+// await waits for done, however long the queue, unless a destruction is stuck. While
+// one that has timed out still runs it does not wait at all, or a Close of many
+// cm_ids would pay the time limit for each.
+func (d *destroyer) await(ctx context.Context, done <-chan struct{}) error {
+	for d.timedOut.Load() == 0 {
+		select {
+		case <-done:
+			return nil
+		case <-ctx.Done():
+			cm.AwaitCleanUp(ctx, done)
+			return ctx.Err()
+		case <-time.After(destroyTimeout):
+		}
+		if d.lock != nil && d.lock.overdue.Load() > 0 {
+			d.log.Warn("a cm_id is left to the kernel", "err", errStuck)
+			d.timedOut.Add(1)
+			go func() {
+				<-done
+				d.timedOut.Add(-1)
+			}()
+		}
+	}
+	return errStuck
 }

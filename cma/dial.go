@@ -3,105 +3,114 @@ package cma
 import (
 	"bytes"
 	"context"
-	"net"
+	"errors"
+	"fmt"
 	"net/netip"
 	"time"
 
 	"github.com/purerdma/purerdma/internal/abi"
-	"github.com/purerdma/purerdma/internal/adapter"
-	"github.com/purerdma/purerdma/rc"
+	"github.com/purerdma/purerdma/internal/cm"
+	"github.com/purerdma/purerdma/internal/record"
+	"github.com/purerdma/purerdma/internal/sys"
 	"github.com/purerdma/purerdma/ud"
+	"github.com/purerdma/purerdma/uverbs"
 )
 
-// Dial connects to the listener at address. The handshake itself proves the RDMA
-// path, so no probe is sent. ctx bounds the handshake, not the connection. A
-// refusal gives a *[RejectError], a port with no listener ECONNREFUSED, and
-// [Config.HandshakeTimeout] os.ErrDeadlineExceeded.
-//
-// localhost stands for the address of [Adapter.DefaultGID]. The endpoint's
-// private data is padded to [MaxReplyData].
-func (a *Adapter) Dial(ctx context.Context, address string, privateData []byte, cfg *rc.Config) (*rc.Endpoint, error) {
-	ep, err := a.base.Dial(ctx, cfg, func(ctx context.Context, p *rc.Prepared) (*rc.Endpoint, error) {
-		return a.dialRC(ctx, p, address, privateData)
-	})
-	return ep, dialError(address, err)
-}
+// resolveTimeout bounds the search for a neighbour, and for a path. The kernel
+// sits all of it out even though its three ARP requests fail in 3 s.
+const resolveTimeout = 5 * time.Second
 
-// DialPrepared is [Adapter.Dial] for an endpoint that rc.Prepare has made ahead
-// of time on the adapter's device and port. It takes p over, even if it fails.
-func (a *Adapter) DialPrepared(ctx context.Context, p *rc.Prepared, address string, privateData []byte) (*rc.Endpoint, error) {
-	ep, err := a.base.DialPrepared(ctx, p, func(ctx context.Context, p *rc.Prepared) (*rc.Endpoint, error) {
-		return a.dialRC(ctx, p, address, privateData)
-	})
-	return ep, dialError(address, err)
-}
-
-// DialStream connects to an [Adapter.ListenStream] at address. The result is an
-// *rc.Conn.
-func (a *Adapter) DialStream(ctx context.Context, address string, cfg *rc.StreamConfig) (net.Conn, error) {
-	conn, err := a.base.DialStream(ctx, cfg, func(ctx context.Context, p *rc.Prepared) (*rc.Endpoint, error) {
-		return a.dialRC(ctx, p, address, nil)
-	})
-	if err != nil {
-		return nil, adapter.NetError("dial", dialError(address, err))
+func (t *transport) Dial(ctx context.Context, address string, local cm.Offer) (cm.Handshake, error) {
+	if local.UD {
+		local.PrivateData, _ = withTrailer(local.PrivateData, MaxUDRequestData, local.QPN, local.QKey)
 	}
-	return conn, nil
-}
-
-// DialUD finds the UD endpoint that the listener at address answers with, and
-// makes it a peer of u. The peer's private data is padded to [MaxUDReplyData].
-//
-// If privateData leaves the last 12 of [MaxUDRequestData] bytes free, they tell
-// a listener of this package the address of u. Others see them in the padding.
-func (a *Adapter) DialUD(ctx context.Context, u *ud.Endpoint, address string, privateData []byte) (*ud.Peer, error) {
-	peer, err := a.base.DialUD(ctx, u, func(ctx context.Context) (*ud.Peer, error) {
-		if err := adapter.CheckPrivateData(privateData, MaxUDRequestData); err != nil {
-			return nil, err
-		}
-		field, _ := withTrailer(privateData, MaxUDRequestData, u.LocalAddr())
-		c, err := a.request(ctx, abi.PortSpaceUDP, address, describeUD(u, field))
+	return cm.TryEach(ctx, address, func(addr netip.AddrPort) (cm.Handshake, error) {
+		from, to, routed, err := t.chooseEnds(addr)
 		if err != nil {
 			return nil, err
 		}
-		told := &c.reply.UD
-		found := ud.Peer{PrivateData: bytes.Clone(told.Private.Bytes())}
-		found.Addr = takeTrailer(found.PrivateData, ud.NewAddr(told.Path.DGID, told.QPN, told.QKey).WithLID(told.Path.DLID))
-		peer, err := a.adoptUD(u, c.id, found, pathOf(&told.Path), nil)
-		c.destroy(err)
-		return peer, err
+		h := &handshake{request: t.connParam(local), ends: abi.CMEnds{Local: from, Remote: to}}
+		if err = t.resolveAddress(h, local); err == nil {
+			err = h.record.Await(ctx, record.RTUPending)
+		}
+		if err == nil {
+			return h, nil
+		}
+		h.Fail(err)
+		_ = t.destroyer.await(ctx, h.record.Reaped()) // it has logged what matters
+		if !h.sent.Load() {
+			err = t.explainResolve(err, from, routed)
+		}
+		return nil, err
 	})
-	return peer, dialError(address, err)
 }
 
-func dialError(address string, err error) error {
-	if err == nil {
-		return nil
+func (t *transport) resolveAddress(h *handshake, local cm.Offer) error {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.space = abi.PortSpaceTCP
+	if local.UD {
+		h.space = abi.PortSpaceUDP
 	}
-	return opError("dial "+address, err)
-}
-
-// dialRC takes p over.
-func (a *Adapter) dialRC(ctx context.Context, p *rc.Prepared, address string, privateData []byte) (*rc.Endpoint, error) {
-	defer p.Close()
-	if err := adapter.CheckPrivateData(privateData, MaxRequestData); err != nil {
-		return nil, err
+	t.begin(h, record.ConnPending)
+	if err := t.create(&h.id); err != nil {
+		return err
 	}
-	c, err := a.request(ctx, abi.PortSpaceTCP, address, describeRC(p, privateData))
-	if err != nil {
-		return nil, err
-	}
-	conn, err := a.connectRC(p, c.id, &c.route, c.reply.Conn().Private.Bytes())
-	if err != nil {
-		c.refuse(err)
-		return nil, err
-	}
-	return conn.establish(c.answer((*abi.CM).Establish))
-}
-
-// request sends ours to each address of a name until one replies. The caller
-// must destroy the cm_id.
-func (a *Adapter) request(ctx context.Context, space abi.PortSpace, address string, ours *abi.CMConnParam) (*call, error) {
-	return adapter.TryEach(ctx, address, func(addr netip.AddrPort) (*call, error) {
-		return a.reach(ctx, attempt{space: space, request: ours, deadline: time.Now().Add(a.cfg.HandshakeTimeout)}, addr)
+	return h.do(func(node *abi.CM, number abi.CMID) error {
+		if local.TrafficClass != 0 {
+			if err := node.SetTypeOfService(number, local.TrafficClass); err != nil {
+				return err
+			}
+		}
+		return addressError(node.ResolveAddr(number, h.ends.Local, h.ends.Remote, resolveTimeout))
 	})
+}
+
+// stepLocked takes a dialer's next step. It runs on the reader, which spares the
+// dialer two wake-ups.
+func (h *handshake) stepLocked(event *abi.CMEvent) (err error) {
+	switch {
+	case event.Type == abi.CMAddrResolved:
+		return routeError(h.do(func(node *abi.CM, number abi.CMID) error { return node.ResolveRoute(number, resolveTimeout) }))
+	case event.Type == abi.CMRouteResolved:
+		if h.ends, err = h.queryRoute(); err != nil {
+			return err
+		}
+		if !h.t.carries(&h.ends) {
+			return fmt.Errorf("%w: %w", h.t.routedElsewhere(h.ends.Local.AddrPort().Addr()), sys.ENETUNREACH)
+		}
+		h.sent.Store(true)
+		h.record.Advance(record.RepPending)
+		return h.do(func(node *abi.CM, number abi.CMID) error { return node.Connect(number, h.request) })
+	case event.Type == abi.CMConnectResponse:
+		h.privateData, h.unanswered = bytes.Clone(event.Conn().Private.Bytes()), true
+	case event.Type == abi.CMEstablished && h.IsUD():
+		told := &event.UD
+		h.privateData = bytes.Clone(told.Private.Bytes())
+		peer := takeTrailer(h.privateData, ud.NewAddr(told.Path.DGID, told.QPN, told.QKey).WithLID(told.Path.DLID))
+		h.udPeer = cm.Remote{Path: pathOf(&told.Path), QPN: peer.QPN(), QKey: peer.QKey()}
+	default:
+		return eventError(event)
+	}
+	h.request = nil
+	h.record.Advance(record.RTUPending)
+	return nil
+}
+
+// explainResolve adds what is known of the port and the route to the kernel's error.
+func (t *transport) explainResolve(err error, from abi.Sockaddr, routed netip.Addr) error {
+	if _, fromKernel := errors.AsType[sys.Errno](err); !fromKernel {
+		return err
+	}
+	if portErr := t.GIDs.CheckPort(); errors.Is(portErr, uverbs.ErrPortDown) {
+		return fmt.Errorf("%w: %w", err, portErr) // it has lost its routes too
+	}
+	if routed.IsValid() {
+		return fmt.Errorf("%w, and from %v: %w", t.routedElsewhere(routed), from.AddrPort().Addr(), err)
+	}
+	return err
+}
+
+func (t *transport) routedElsewhere(from netip.Addr) error {
+	return fmt.Errorf("the route leaves from %v, which is not on %s (OpenFor finds its device)", from, t.where())
 }

@@ -25,7 +25,7 @@
 //     stream marks its own end, and does tell them apart.
 //   - The MTU is that of the dialer's interface. An endpoint whose MTU is
 //     smaller fails the handshake.
-//   - It fails in a process that has called setuid or the like.
+//   - An adapter fails once the process calls setuid or the like. Open it afterwards.
 //
 // An argument that is refused gives an error that wraps [os.ErrInvalid]. The types
 // that are handed out by pointer come only from their constructors: their zero

@@ -3,25 +3,18 @@ package cma
 import (
 	"errors"
 	"fmt"
-	"net"
-	"os"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/purerdma/purerdma/internal/abi"
+	"github.com/purerdma/purerdma/internal/record"
+	"github.com/purerdma/purerdma/internal/sys"
 	"github.com/purerdma/purerdma/rc"
 )
 
 var (
-	errPeerLeft       = errors.New("peer left before the handshake was complete")
-	errRejected       = errors.New("the application rejected the request")
-	errBacklog        = errors.New("too many requests wait for the listener")
-	errUnanswered     = fmt.Errorf("the request was not answered in time: %w", os.ErrDeadlineExceeded)
-	errAnswered       = fmt.Errorf("the request has been answered: %w", net.ErrClosed)
-	errListenerClosed = fmt.Errorf("the listener was closed: %w", net.ErrClosed)
-	errNoListener     = fmt.Errorf("%w: nothing listens on that rdma_cm port", unix.ECONNREFUSED)
-	errDeviceRemoved  = fmt.Errorf("the RDMA device is being removed: %w", unix.ENODEV)
-	errAddrChanged    = fmt.Errorf("the local address has moved to another port, as in a bond's failover: %w", unix.ENETRESET)
+	errBacklog       = errors.New("too many requests wait for the listener")
+	errNoListener    = fmt.Errorf("%w: nothing listens on that rdma_cm port", sys.ECONNREFUSED)
+	errDeviceRemoved = fmt.Errorf("the RDMA device is being removed: %w", sys.ENODEV)
+	errAddrChanged   = fmt.Errorf("the local address has moved to another port, as in a bond's failover: %w", sys.ENETRESET)
 )
 
 // InfiniBand's reasons for refusing a connection, and a UD look-up.
@@ -42,12 +35,12 @@ var rejectReasons = map[int32]string{
 
 // eventError explains an event that ends a handshake, a connection or a listener.
 func eventError(event *abi.CMEvent) error {
-	errno := unix.Errno(-event.Status)
+	errno := sys.Errno(-event.Status)
 	switch event.Type {
 	case abi.CMAddrError:
 		return addressError(errno)
 	case abi.CMRouteError:
-		return fmt.Errorf("find the RDMA path: %w", errno)
+		return routeError(errno)
 	case abi.CMConnectError:
 		return fmt.Errorf("connect: %w", errno)
 	case abi.CMRejected:
@@ -62,26 +55,30 @@ func eventError(event *abi.CMEvent) error {
 	return fmt.Errorf("unexpected rdma_cm event %d, with status %d", event.Type, event.Status)
 }
 
-// timedOut is the failure of a handshake whose time is up.
-func timedOut(awaited string) error {
-	return fmt.Errorf("the handshake timed out waiting for %s: %w", awaited, os.ErrDeadlineExceeded)
-}
-
 // answerError explains the failure of a step that follows the peer's. The kernel
 // calls that invalid once the peer has withdrawn.
 func answerError(err error) error {
-	if err == unix.EINVAL {
-		return errPeerLeft
+	if err == sys.EINVAL {
+		return record.ErrPeerLeft
 	}
 	return err
 }
 
+func routeError(err error) error {
+	if err == nil {
+		return nil
+	}
+	return fmt.Errorf("find the RDMA path: %w", err)
+}
+
 func addressError(err error) error {
 	switch err {
-	case unix.ENODEV:
+	case nil:
+		return nil
+	case sys.ENODEV:
 		return fmt.Errorf("the route leaves by an interface that has no RDMA device: %w", err)
-	case unix.ETIMEDOUT:
-		return fmt.Errorf("%w: the neighbour does not answer (%w)", unix.EHOSTUNREACH, err)
+	case sys.ETIMEDOUT:
+		return fmt.Errorf("%w: the neighbour does not answer (%w)", sys.EHOSTUNREACH, err)
 	}
 	return fmt.Errorf("resolve the address: %w", err)
 }
@@ -111,5 +108,5 @@ func unreachableError(event *abi.CMEvent) error {
 	case event.Status > 0:
 		return &RejectError{ByManager: true, Reason: fmt.Sprintf("InfiniBand's SIDR status %d", event.Status)}
 	}
-	return fmt.Errorf("%w: %w", rc.ErrUnreachable, unix.Errno(-event.Status))
+	return fmt.Errorf("%w: %w", rc.ErrUnreachable, sys.Errno(-event.Status))
 }

@@ -3,23 +3,21 @@ package cma_test
 import (
 	"bytes"
 	"context"
-	"errors"
-	"fmt"
 	"net"
 	"strconv"
-	"strings"
 	"testing"
 
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
 	"github.com/vishvananda/netlink"
 
 	"github.com/purerdma/purerdma/cma"
 	"github.com/purerdma/purerdma/rc"
 	"github.com/purerdma/purerdma/test/fixture/cmtest"
+	"github.com/purerdma/purerdma/test/fixture/device"
 	"github.com/purerdma/purerdma/test/rxe"
 	"github.com/purerdma/purerdma/ud"
 )
-
-var check = cmtest.Check
 
 // rig is an adapter with a wildcard listener, closed when the test ends.
 type rig struct {
@@ -31,10 +29,15 @@ type rig struct {
 	address  string // the listener's, on the link's IPv4 address
 }
 
+func requireLink(t *testing.T) rxe.Link {
+	t.Helper()
+	return device.OnlyRXE(t, "the model has no rdma_cm")
+}
+
 // newRig starts the leak check, and opens the shared link.
 func newRig(t *testing.T, cfg *cma.Config) *rig {
 	t.Helper()
-	link := rxe.Require(t)
+	link := requireLink(t)
 	rxe.CheckLeaks(t)
 	return newRigOn(t, link, cfg)
 }
@@ -42,11 +45,11 @@ func newRig(t *testing.T, cfg *cma.Config) *rig {
 func newRigOn(t *testing.T, link rxe.Link, cfg *cma.Config) *rig {
 	t.Helper()
 	a, err := cma.Open(link.Name, cfg)
-	check(t, err)
-	t.Cleanup(func() { check(t, a.Close()) })
+	require.NoError(t, err)
+	t.Cleanup(func() { require.NoError(t, a.Close()) })
 	r := &rig{Adapter: a, t: t, ctx: cmtest.Context(t), link: link}
 	r.listener, err = a.Listen(":0")
-	check(t, err)
+	require.NoError(t, err)
 	r.address = r.at(link.Addr.String())
 	return r
 }
@@ -59,7 +62,7 @@ func portOf(l *cma.Listener) string { return strconv.Itoa(l.Addr().(*net.TCPAddr
 func (r *rig) next() *cma.Request {
 	r.t.Helper()
 	req, err := r.listener.Next(r.ctx)
-	check(r.t, err)
+	require.NoError(r.t, err)
 	return req
 }
 
@@ -82,16 +85,16 @@ func (r *rig) pair(address string) (dialer, accepted *rc.Endpoint) {
 		return req.Accept(r.ctx, nil, nil)
 	})
 	dialer, err := r.Dial(r.ctx, address, nil, nil)
-	check(r.t, err)
+	require.NoError(r.t, err)
 	accepted, err = wait()
-	check(r.t, err)
+	require.NoError(r.t, err)
 	return dialer, accepted
 }
 
 func (r *rig) newUD(cfg *ud.Config) *ud.Endpoint {
 	r.t.Helper()
 	u, err := r.NewUD(cfg)
-	check(r.t, err)
+	require.NoError(r.t, err)
 	return u
 }
 
@@ -100,10 +103,10 @@ func (r *rig) checkTraffic(a, b *rc.Endpoint) {
 	r.t.Helper()
 	for _, ends := range [][2]*rc.Endpoint{{a, b}, {b, a}} {
 		got := make([]byte, 4096)
-		check(r.t, ends[0].Send(r.ctx, pattern(3000)))
+		require.NoError(r.t, ends[0].Send(r.ctx, pattern(3000)))
 		n, err := ends[1].Recv(r.ctx, got)
-		check(r.t, err)
-		checkBytes(r.t, got[:n], pattern(3000))
+		require.NoError(r.t, err)
+		assert.Equal(r.t, pattern(3000), got[:n])
 	}
 }
 
@@ -111,7 +114,7 @@ func (r *rig) checkTraffic(a, b *rc.Endpoint) {
 func (r *rig) cmIDs() uint64 {
 	r.t.Helper()
 	all, err := netlink.RdmaResourceList()
-	check(r.t, err)
+	require.NoError(r.t, err)
 	for _, device := range all {
 		if device.Name == r.link.Name {
 			return device.RdmaResourceSummaryEntries["cm_id"]
@@ -145,25 +148,19 @@ func padded(data []byte, size int) []byte {
 	return append(bytes.Clone(data), make([]byte, size-len(data))...)
 }
 
-func checkBytes(t *testing.T, got, want []byte) {
-	t.Helper()
-	if !bytes.Equal(got, want) {
-		t.Errorf("got %d bytes %x, want %d bytes %x", len(got), got, len(want), want)
-	}
-}
-
-func checkError(t *testing.T, err, want error, text string) {
-	t.Helper()
-	if !errors.Is(err, want) || !strings.Contains(fmt.Sprint(err), text) {
-		t.Errorf("got %v, want %v with %q", err, want, text)
-	}
-}
-
 func checkRefused(t *testing.T, err error, reason string) {
 	t.Helper()
-	if reject, ok := errors.AsType[*cma.RejectError](err); !ok || !reject.ByManager || !strings.Contains(reject.Reason, reason) {
-		t.Errorf("got %v, want a refusal by the manager with %q", err, reason)
-	}
+	var reject *cma.RejectError
+	require.ErrorAs(t, err, &reject)
+	assert.True(t, reject.ByManager, err)
+	assert.Contains(t, reject.Reason, reason)
+}
+
+// checkError checks what err wraps, and what it says.
+func checkError(t *testing.T, err, want error, text string) {
+	t.Helper()
+	assert.ErrorIs(t, err, want)
+	assert.ErrorContains(t, err, text)
 }
 
 // errorOf drops a result.

@@ -11,6 +11,9 @@ import (
 	"testing"
 	"time"
 
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
 	"github.com/purerdma/purerdma/cma"
 	"github.com/purerdma/purerdma/cr"
 	"github.com/purerdma/purerdma/rc"
@@ -26,20 +29,20 @@ func TestPrivateDataArrivesPaddedUpToItsLimit(t *testing.T) {
 	for _, n := range []struct{ request, reply int }{{0, 0}, {5, 9}, {cma.MaxRequestData, cma.MaxReplyData}} {
 		wait := r.startDial(r.address, pattern(n.request))
 		req := r.next()
-		checkBytes(t, req.PrivateData(), padded(pattern(n.request), cma.MaxRequestData))
+		assert.Equal(t, padded(pattern(n.request), cma.MaxRequestData), req.PrivateData())
 		// None of these uses the request up.
 		checkError(t, errorOf(req.Accept(r.ctx, pattern(cma.MaxReplyData+1), nil)), os.ErrInvalid, "limit is 196")
 		checkError(t, req.Reject(pattern(cma.MaxRejectData+1)), os.ErrInvalid, "limit is 148")
 		checkError(t, errorOf(req.AcceptUD(r.ctx, nil, nil)), os.ErrInvalid, "IsUD")
 		accepted, err := req.Accept(r.ctx, pattern(n.reply), nil)
-		check(t, err)
+		require.NoError(t, err)
 		dialer, err := wait()
-		check(t, err)
+		require.NoError(t, err)
 		checkError(t, req.Reject(nil), net.ErrClosed, "answered")
 		r.checkTraffic(dialer, accepted)
-		check(t, errors.Join(dialer.Close(), accepted.Close()))
-		checkBytes(t, accepted.PrivateData(), padded(pattern(n.request), cma.MaxRequestData))
-		checkBytes(t, dialer.PrivateData(), padded(pattern(n.reply), cma.MaxReplyData))
+		require.NoError(t, errors.Join(dialer.Close(), accepted.Close()))
+		assert.Equal(t, padded(pattern(n.request), cma.MaxRequestData), accepted.PrivateData())
+		assert.Equal(t, padded(pattern(n.reply), cma.MaxReplyData), dialer.PrivateData())
 	}
 }
 
@@ -53,13 +56,13 @@ func TestARejectionCarriesItsPrivateData(t *testing.T) {
 	} {
 		for _, n := range []int{0, limit} {
 			wait := cmtest.Go(dial)
-			check(t, r.next().Reject(pattern(n)))
+			require.NoError(t, r.next().Reject(pattern(n)))
 			_, err := wait()
 			reject, ok := errors.AsType[*cma.RejectError](err)
 			if !ok || reject.ByManager {
 				t.Fatalf("got %v, want the application's rejection", err)
 			}
-			checkBytes(t, reject.PrivateData, padded(pattern(n), limit))
+			assert.Equal(t, padded(pattern(n), limit), reject.PrivateData)
 		}
 	}
 	if failed := r.Stats().Handshakes.HandshakesFailed; failed != 8 {
@@ -69,7 +72,7 @@ func TestARejectionCarriesItsPrivateData(t *testing.T) {
 
 func TestAPortWithNoListenerRefuses(t *testing.T) {
 	r := newRig(t, nil)
-	check(t, r.listener.Close())
+	require.NoError(t, r.listener.Close())
 	r.checkSettles()
 	checkError(t, errorOf(r.Dial(r.ctx, r.address, nil, nil)), syscall.ECONNREFUSED, "nothing listens")
 	checkError(t, errorOf(r.DialUD(r.ctx, r.newUD(nil), r.address, nil)), syscall.ECONNREFUSED, "nothing listens")
@@ -82,18 +85,18 @@ func TestEitherSideDisconnects(t *testing.T) {
 		var ends [2]*rc.Endpoint
 		ends[0], ends[1] = r.pair(r.address)
 		closer, other := ends[first], ends[1-first]
-		check(t, closer.Send(r.ctx, []byte("last")))
-		check(t, closer.Close())
+		require.NoError(t, closer.Send(r.ctx, []byte("last")))
+		require.NoError(t, closer.Close())
 		if n, err := other.Recv(r.ctx, make([]byte, 9)); n != 4 || err != nil {
 			t.Fatalf("the last message: %d bytes, %v", n, err)
 		}
-		checkError(t, errorOf(other.Recv(r.ctx, nil)), io.EOF, "")
+		assert.ErrorIs(t, errorOf(other.Recv(r.ctx, nil)), io.EOF)
 		// The closer's cm_id goes with the answer, which does not wait for Close.
 		cmtest.Eventually(t, "only the open endpoint has a cm_id", func() bool {
 			records := r.Stats().Handshakes.Records
 			return len(records) == 1 && records[cr.StateDisconnected] == 1
 		})
-		check(t, other.Close())
+		require.NoError(t, other.Close())
 	}
 }
 
@@ -102,9 +105,9 @@ func TestBothSidesTakeTheSmallerReadDepth(t *testing.T) {
 	for _, depths := range [][2]int{{2, 8}, {8, 2}} {
 		wait := cmtest.Go(func() (*rc.Endpoint, error) { return r.Dial(r.ctx, r.address, nil, &rc.Config{ReadDepth: depths[0]}) })
 		accepted, err := r.next().Accept(r.ctx, nil, &rc.Config{ReadDepth: depths[1]})
-		check(t, err)
+		require.NoError(t, err)
 		dialer, err := wait()
-		check(t, err)
+		require.NoError(t, err)
 		if a, b := dialer.Info(), accepted.Info(); a.ReadDepth != 2 || b.ReadDepth != 2 || a.RemoteQPN != b.QPN {
 			t.Errorf("depths %v gave %+v and %+v", depths, a, b)
 		}
@@ -134,7 +137,7 @@ func TestAnUnansweredRequestIsRefusedInTime(t *testing.T) {
 	checkRefused(t, errorOf(patient.DialUD(patient.ctx, patient.newUD(nil), hasty.address, nil)), "not answered in time")
 	ctx, cancel := context.WithTimeout(hasty.ctx, 50*time.Millisecond)
 	defer cancel()
-	checkError(t, errorOf(hasty.listener.Next(ctx)), context.DeadlineExceeded, "")
+	assert.ErrorIs(t, errorOf(hasty.listener.Next(ctx)), context.DeadlineExceeded)
 }
 
 func TestADialWithNoReplyTimesOut(t *testing.T) {
@@ -153,13 +156,13 @@ func TestCancellingEitherSideFailsTheOther(t *testing.T) {
 	wait := cmtest.Go(func() (*rc.Endpoint, error) { return r.Dial(ctx, r.address, nil, nil) })
 	req := r.next()
 	cancel()
-	checkError(t, errorOf(wait()), context.Canceled, "")
+	assert.ErrorIs(t, errorOf(wait()), context.Canceled)
 	if _, err := req.Accept(r.ctx, nil, nil); err == nil || errors.Is(err, os.ErrDeadlineExceeded) {
 		t.Errorf("accepting a dialer that has left gave %v", err)
 	}
 
 	wait = r.startDial(r.address, nil)
-	checkError(t, errorOf(r.next().Accept(ctx, nil, nil)), context.Canceled, "")
+	assert.ErrorIs(t, errorOf(r.next().Accept(ctx, nil, nil)), context.Canceled)
 	checkRefused(t, errorOf(wait()), "canceled")
 }
 
@@ -181,11 +184,11 @@ func TestCancellingAtAnyStepLeavesNothing(t *testing.T) {
 	})
 	for delay := 100 * time.Microsecond; ; delay += delay / 3 {
 		p, err := rc.Prepare(r.PD(), r.Port(), nil)
-		check(t, err)
+		require.NoError(t, err)
 		ctx, cancel := context.WithTimeout(r.ctx, delay)
 		ep, err := r.DialPrepared(ctx, p, r.address, nil)
 		if cancel(); err == nil {
-			check(t, ep.Close())
+			require.NoError(t, ep.Close())
 			break
 		}
 		if !errors.Is(err, context.DeadlineExceeded) {
@@ -193,7 +196,7 @@ func TestCancellingAtAnyStepLeavesNothing(t *testing.T) {
 		}
 	}
 	stop()
-	checkError(t, errorOf(served()), context.Canceled, "")
+	assert.ErrorIs(t, errorOf(served()), context.Canceled)
 }
 
 func TestRequestsBeyondTheCapOrLeftAtCloseAreRefused(t *testing.T) {
@@ -203,11 +206,11 @@ func TestRequestsBeyondTheCapOrLeftAtCloseAreRefused(t *testing.T) {
 	left := r.startDial(r.address, nil)
 	cmtest.Eventually(t, "two requests wait", func() bool { return r.Stats().Handshakes.Records[cr.StateAcceptingData] == 2 })
 	checkRefused(t, errorOf(r.Dial(r.ctx, r.address, nil, nil)), "too many")
-	check(t, r.listener.Close())
+	require.NoError(t, r.listener.Close())
 	checkRefused(t, errorOf(left()), "closed")
-	checkError(t, errorOf(r.listener.Next(r.ctx)), net.ErrClosed, "")
-	check(t, errorOf(req.Accept(r.ctx, nil, nil)))
-	check(t, errorOf(taken()))
+	assert.ErrorIs(t, errorOf(r.listener.Next(r.ctx)), net.ErrClosed)
+	require.NoError(t, errorOf(req.Accept(r.ctx, nil, nil)))
+	require.NoError(t, errorOf(taken()))
 }
 
 func TestClosingTheAdapterEndsItsHandshakes(t *testing.T) {
@@ -216,13 +219,13 @@ func TestClosingTheAdapterEndsItsHandshakes(t *testing.T) {
 	ours, theirs := r.startDial(other.address, nil), other.startDial(r.address, nil)
 	other.next()
 	req := r.next()
-	check(t, r.Close())
-	checkError(t, errorOf(ours()), net.ErrClosed, "")
+	require.NoError(t, r.Close())
+	assert.ErrorIs(t, errorOf(ours()), net.ErrClosed)
 	if _, rejected := errors.AsType[*cma.RejectError](errorOf(theirs())); !rejected {
 		t.Error("the dialer of a closed adapter was not rejected")
 	}
-	checkError(t, req.Reject(nil), net.ErrClosed, "")
-	checkError(t, errorOf(r.Listen(":0")), net.ErrClosed, "")
+	assert.ErrorIs(t, req.Reject(nil), net.ErrClosed)
+	assert.ErrorIs(t, errorOf(r.Listen(":0")), net.ErrClosed)
 	if records := r.Stats().Handshakes.Records; len(records) != 0 {
 		t.Errorf("left %v", records)
 	}
@@ -245,8 +248,8 @@ func TestConcurrentDialsFindTheirOwnPeersWithNoGoroutineEach(t *testing.T) {
 	}
 	for i := range n {
 		ep, err := dials[i]()
-		check(t, errors.Join(err, errorOf(accepts[i]())))
-		checkBytes(t, ep.PrivateData()[:1], []byte{byte(i)})
+		require.NoError(t, errors.Join(err, errorOf(accepts[i]())))
+		assert.Equal(t, []byte{byte(i)}, ep.PrivateData()[:1])
 	}
 	cmtest.Eventually(t, "no goroutine is left", func() bool { return runtime.NumGoroutine() <= before })
 }
@@ -270,11 +273,11 @@ func TestAUDLookUpIntroducesBothSides(t *testing.T) {
 		req := r.next()
 		checkError(t, errorOf(req.Accept(r.ctx, nil, nil)), os.ErrInvalid, "IsUD")
 		dialer, err := req.AcceptUD(r.ctx, v, pattern(c.reply))
-		check(t, err)
+		require.NoError(t, err)
 		listener, err := wait()
-		check(t, err)
-		checkBytes(t, dialer.PrivateData, padded(pattern(c.request), cma.MaxUDRequestData))
-		checkBytes(t, listener.PrivateData, padded(pattern(c.reply), cma.MaxUDReplyData))
+		require.NoError(t, err)
+		assert.Equal(t, padded(pattern(c.request), cma.MaxUDRequestData), dialer.PrivateData)
+		assert.Equal(t, padded(pattern(c.reply), cma.MaxUDReplyData), listener.PrivateData)
 		want := u.LocalAddr()
 		if !c.introduced {
 			want = want.WithQPN(0)
@@ -282,14 +285,14 @@ func TestAUDLookUpIntroducesBothSides(t *testing.T) {
 		if dialer.Addr != want || listener.Addr != v.LocalAddr() || (v.Stats().Peers == 1) != c.introduced {
 			t.Fatalf("found %v and %v, with %+v; want %v and %v", dialer.Addr, listener.Addr, v.Stats(), want, v.LocalAddr())
 		}
-		check(t, u.SendTo(r.ctx, []byte("there"), listener.Addr))
+		require.NoError(t, u.SendTo(r.ctx, []byte("there"), listener.Addr))
 		_, from, err := v.RecvFrom(r.ctx, make([]byte, 9))
-		if check(t, err); c.introduced {
+		if require.NoError(t, err); c.introduced {
 			from = dialer.Addr
 		}
-		check(t, v.SendTo(r.ctx, []byte("back"), from))
-		check(t, errorOf(u.RecvMessage(r.ctx, make([]byte, 9))))
-		check(t, errors.Join(u.Close(), v.Close()))
+		require.NoError(t, v.SendTo(r.ctx, []byte("back"), from))
+		require.NoError(t, errorOf(u.RecvMessage(r.ctx, make([]byte, 9))))
+		require.NoError(t, errors.Join(u.Close(), v.Close()))
 	}
 }
 
@@ -304,11 +307,36 @@ func TestAQKeyThatCannotBeToldIsRefused(t *testing.T) {
 }
 
 func TestBadOptionsOpenNothing(t *testing.T) {
-	link := rxe.Require(t)
+	link := requireLink(t)
 	rxe.CheckLeaks(t)
 	for _, cfg := range []*cma.Config{{HandshakeTimeout: -1}, {MaxPending: -1}, {Port: 2}, {GIDIndex: new(99)}} {
 		if a, err := cma.Open(link.Name, cfg); err == nil {
 			t.Errorf("%+v opened, and closed with %v", cfg, a.Close())
 		}
 	}
+}
+
+func TestAFloodOfRefusalsHoldsABoundedNumberOfCMIDs(t *testing.T) {
+	const limit, dials = 3, 12
+	dialer := newRig(t, nil)
+	r := newRigOn(t, dialer.link, &cma.Config{MaxPending: 1})
+	r.checkSettles()
+	u := dialer.newUD(nil)
+	resume := r.StallRefusals(limit)
+	defer resume()
+	results := make(chan error, dials)
+	for range dials {
+		go func() { results <- errorOf(dialer.DialUD(r.ctx, u, r.address, nil)) }()
+	}
+	cmtest.Eventually(t, "every request is sent, and the refusals are at their cap", func() bool {
+		return dialer.Stats().Handshakes.Records[cr.StateRepPending] == dials && r.Stats().Handshakes.HandshakesFailed >= limit
+	})
+	time.Sleep(100 * time.Millisecond) // for a reader that does not stop
+	assert.EqualValues(t, limit, r.Stats().Handshakes.HandshakesFailed)
+	resume()
+	for range dials - 1 {
+		checkRefused(t, <-results, "too many")
+	}
+	require.NoError(t, r.next().Reject(nil))
+	assert.Error(t, <-results)
 }

@@ -1,80 +1,127 @@
 package cma
 
 import (
+	"context"
+	"fmt"
 	"net"
 	"sync"
-	"time"
 
-	"github.com/purerdma/purerdma/cr"
 	"github.com/purerdma/purerdma/internal/abi"
+	"github.com/purerdma/purerdma/internal/verbs"
 )
 
-// uncounted is the state of a cm_id that is no connection: a listener, the
-// watch, or a UD look-up whose peer has a record now.
-const uncounted cr.State = 0
-
-// id is a cm_id. Its events queue for next until it has a handler.
-type id struct {
-	channel *channel
-	key     uint64
-	state   cr.State // guarded by channel.mu
-
-	// commanding is held across a command, so that none can reach another
-	// cm_id that has been given this one's number.
-	commanding  sync.Mutex
-	handle      abi.CMID
-	destruction *task // set once it has begun
-	timer       *time.Timer
-
-	// mu is held while the handler runs, and comes before commanding.
-	mu      sync.Mutex
-	handler func(*abi.CMEvent)
-	// advance, if set, sees each event before it is queued, and tells whether it
-	// has dealt with it.
-	advance func(*abi.CMEvent) (bool, error)
-	queue   []*abi.CMEvent
-	room    [1]*abi.CMEvent // for a queue of the usual length
-	failed  func(error)     // if set, is told of failure
-	failure error           // what next returns once the queue is empty
-	arrived chan struct{}
+// owner is a handshake, a binding or the device's watch. The reader calls it.
+type owner interface {
+	// handle must neither block nor keep the event.
+	handle(event *abi.CMEvent, of *id)
+	// Fail tells that no more events will come.
+	Fail(cause error)
 }
 
-// do runs a command, unless the cm_id is destroyed.
-func (c *id) do(command func(*abi.CM, abi.CMID) error) error {
-	c.commanding.Lock()
-	defer c.commanding.Unlock()
-	if c.destruction != nil {
+// id is a cm_id.
+type id struct {
+	t     *transport
+	key   uint64
+	owner owner
+	space abi.PortSpace
+	freed func() // if set, runs when the kernel has freed the cm_id
+
+	// mu is held across a command, so that none can reach another cm_id that has
+	// been given this one's number.
+	mu        sync.Mutex
+	number    abi.CMID
+	destroyed chan struct{} // made when the destruction is queued, and closed after it
+	rejectErr error         // set when destroyed is closed
+}
+
+// register gives c its key, and from then on its events.
+func (t *transport) register(c *id) error {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.lastKey++
+	c.t, c.key = t, t.lastKey
+	t.ids[c.key] = c
+	return t.err
+}
+
+// create makes c's cm_id. The caller must destroy it even if that fails.
+func (t *transport) create(c *id) (err error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.number = abi.NoCMID
+	if err = t.register(c); err == nil {
+		c.number, err = t.node.CreateID(c.key, c.space)
+	}
+	if err != nil {
+		return fmt.Errorf("create a cm_id: %w", err)
+	}
+	return nil
+}
+
+// do runs commands, unless the cm_id is being destroyed.
+func (c *id) do(commands func(*abi.CM, abi.CMID) error) error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.destroyed != nil {
 		return net.ErrClosed
 	}
-	return command(c.channel.cm, c.handle)
+	return commands(c.t.node, c.number)
 }
 
-// answer is do for a step that follows the peer's.
-func (c *id) answer(command func(*abi.CM, abi.CMID) error) error { return answerError(c.do(command)) }
-
-func (c *id) route() (r abi.CMEnds, err error) {
-	err = c.do(func(cm *abi.CM, h abi.CMID) (err error) {
-		r, err = cm.QueryRoute(h)
+func (c *id) queryRoute() (ends abi.CMEnds, err error) {
+	err = c.do(func(node *abi.CM, number abi.CMID) (err error) {
+		ends, err = node.QueryRoute(number)
 		return err
 	})
-	return r, err
+	return ends, err
 }
 
-func (c *id) setState(state cr.State) {
-	c.channel.mu.Lock()
-	defer c.channel.mu.Unlock()
-	c.state = state
+// The keys of the destroyer's pool, so that a Close does not wait behind a flood.
+var plainQueue, refusalQueue = verbs.Peer{0}, verbs.Peer{1}
+
+// destroy queues the cm_id's destruction, once, and returns a channel that is closed
+// after it. Unless rejection is nil, the peer first gets that as private data.
+func (c *id) destroy(rejection []byte) <-chan struct{} {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.destroyed != nil {
+		return c.destroyed
+	}
+	c.destroyed = make(chan struct{})
+	t, queue, refusals := c.t, plainQueue, 0
+	if rejection != nil {
+		queue, refusals = refusalQueue, 1
+	}
+	t.mu.Lock()
+	t.refusals += refusals
+	t.mu.Unlock()
+	t.destroyer.pool.Go(queue, func() {
+		if c.number != abi.NoCMID {
+			t.destroyer.run(func() { c.free(rejection) })
+		}
+		t.mu.Lock()
+		delete(t.ids, c.key)
+		t.refusals -= refusals
+		t.refused.Broadcast()
+		t.mu.Unlock()
+		if c.freed != nil {
+			c.freed()
+		}
+		close(c.destroyed)
+	})
+	return c.destroyed
 }
 
-// after runs f after d, unless the cm_id is destroyed first. It replaces the one
-// before, and a nil f only does that.
-func (c *id) after(d time.Duration, f func()) {
-	c.commanding.Lock()
-	defer c.commanding.Unlock()
-	if c.timer != nil {
-		c.timer.Stop()
+func (c *id) free(rejection []byte) {
+	if rejection != nil {
+		c.rejectErr = answerError(c.t.node.Reject(c.number, rejection))
 	}
-	if c.timer = nil; f != nil && c.destruction == nil {
-		c.timer = time.AfterFunc(d, f)
+	if err := c.t.node.DestroyID(c.number); err != nil && err != net.ErrClosed {
+		c.t.Log.Warn("a cm_id stays until the adapter is closed", "err", err)
 	}
+}
+
+// close destroys the cm_id, and waits for that unless the kernel is stuck.
+func (c *id) close() {
+	_ = c.t.destroyer.await(context.Background(), c.destroy(nil)) // it has logged what matters
 }

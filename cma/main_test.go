@@ -3,7 +3,7 @@ package cma
 import (
 	"testing"
 
-	"github.com/purerdma/purerdma/test/rxe"
+	"github.com/purerdma/purerdma/test/fixture/device"
 )
 
-func TestMain(m *testing.M) { rxe.Main(m, rxe.TwoHosts()) }
+func TestMain(m *testing.M) { device.Main(m, device.TwoHosts()) }

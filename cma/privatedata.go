@@ -50,17 +50,17 @@ const (
 	trailerSize = len(trailerMark) + 8
 )
 
-// withTrailer returns privateData in a field of size bytes that ends in from's
+// withTrailer returns privateData in a field of size bytes that ends in a
 // trailer, or as it is if there is no room.
-func withTrailer(privateData []byte, size int, from ud.Addr) (field []byte, fits bool) {
+func withTrailer(privateData []byte, size int, qpn, qkey uint32) (field []byte, fits bool) {
 	if len(privateData) > size-trailerSize {
 		return privateData, false
 	}
 	field = make([]byte, size-trailerSize, size)
 	copy(field, privateData)
 	field = append(field, trailerMark...)
-	field = binary.BigEndian.AppendUint32(field, from.QPN())
-	return binary.BigEndian.AppendUint32(field, from.QKey()), true
+	field = binary.BigEndian.AppendUint32(field, qpn)
+	return binary.BigEndian.AppendUint32(field, qkey), true
 }
 
 // takeTrailer returns peer with the QPN and Q_Key of field's trailer, which it

@@ -23,7 +23,7 @@ func TestOnlyASoundTrailerIsTaken(t *testing.T) {
 		"shifted":        {unknown.WithQPN(17), func(b []byte) []byte { return append(b, 0) }, false},
 		"only a mark":    {unknown.WithQPN(17), func([]byte) []byte { return []byte(trailerMark) }, false},
 	} {
-		field, _ := withTrailer([]byte("hi"), 32, c.from)
+		field, _ := withTrailer([]byte("hi"), 32, c.from.QPN(), c.from.QKey())
 		field = c.spoil(field)
 		want, wantField := unknown, bytes.Clone(field)
 		if c.taken {

@@ -7,11 +7,13 @@ import (
 	"slices"
 	"testing"
 
+	"github.com/stretchr/testify/require"
 	"github.com/vishvananda/netlink"
 
 	"github.com/purerdma/purerdma/cma"
 	"github.com/purerdma/purerdma/rc"
 	"github.com/purerdma/purerdma/test/fixture/cmtest"
+	"github.com/purerdma/purerdma/test/fixture/device"
 	"github.com/purerdma/purerdma/test/rxe"
 	"github.com/purerdma/purerdma/uverbs"
 )
@@ -21,25 +23,29 @@ import (
 // their destruction never ends.
 func TestCloseEndsAfterTheAddressHasGone(t *testing.T) {
 	const each = 12
+	requireLink(t)
 	losses := map[string]func(*testing.T, *rxe.ExtraLink){
-		"link down": func(t *testing.T, link *rxe.ExtraLink) { check(t, link.Down()) },
-		"link flap": func(t *testing.T, link *rxe.ExtraLink) { check(t, errors.Join(link.Down(), link.Up())) },
+		"link down": func(t *testing.T, link *rxe.ExtraLink) { require.NoError(t, link.Down()) },
+		"link flap": func(t *testing.T, link *rxe.ExtraLink) { require.NoError(t, errors.Join(link.Down(), link.Up())) },
 		"address deleted": func(t *testing.T, link *rxe.ExtraLink) {
 			iface, err := netlink.LinkByName(link.Netdev)
-			check(t, err)
-			check(t, netlink.AddrDel(iface, &netlink.Addr{IPNet: &net.IPNet{IP: link.Addr.AsSlice(), Mask: net.CIDRMask(24, 32)}}))
+			require.NoError(t, err)
+			require.NoError(t, netlink.AddrDel(iface, &netlink.Addr{IPNet: &net.IPNet{IP: link.Addr.AsSlice(), Mask: net.CIDRMask(24, 32)}}))
 			dev, err := uverbs.Open(link.Name, nil)
-			check(t, err)
+			require.NoError(t, err)
 			defer dev.Close()
 			cmtest.Eventually(t, "the GID has gone", func() bool {
 				entries, err := dev.GIDs(1)
-				check(t, err)
+				require.NoError(t, err)
 				return !slices.ContainsFunc(entries, func(e uverbs.GIDEntry) bool { return e.GID.Addr() == link.Addr })
 			})
 		},
 	}
 	for name, lose := range losses {
 		t.Run(name, func(t *testing.T) {
+			if name != "address deleted" {
+				device.OnlyFull(t, "each loss takes seconds")
+			}
 			link := rxe.NewLink(t, nil)
 			rxe.CheckLeaks(t)
 			var book cmtest.Logbook
@@ -63,9 +69,9 @@ func TestCloseEndsAfterTheAddressHasGone(t *testing.T) {
 			lose(t, link)
 			cancel()
 			other := cmtest.Go(func() (struct{}, error) { return struct{}{}, rigs[1].Close() })
-			check(t, rigs[0].Close())
+			require.NoError(t, rigs[0].Close())
 			_, err := other()
-			check(t, err)
+			require.NoError(t, err)
 			for _, wait := range dials {
 				if _, err := wait(); err == nil {
 					t.Error("a dial that nobody answered has succeeded")

@@ -68,6 +68,7 @@ func wantDropped(t *testing.T, what string, conn net.Conn) {
 }
 
 func TestNoQPExistsBeforeAValidRequestIsAccepted(t *testing.T) {
+	device.Logic(t)
 	device.CheckLeaks(t)
 	var book cmtest.Logbook
 	h := newHost(t, scm.Config{Logger: book.Logger()})
@@ -120,6 +121,7 @@ func TestNoQPExistsBeforeAValidRequestIsAccepted(t *testing.T) {
 }
 
 func TestAWholeConnectionInOneSegmentIsAccepted(t *testing.T) {
+	device.Logic(t)
 	device.CheckLeaks(t)
 	h := newHost(t, scm.Config{})
 	rawDial(t, h.address, slices.Concat(request(h.link), confirmation, []byte{0, 0, 0xde, 0xad}))
@@ -131,6 +133,7 @@ func TestAWholeConnectionInOneSegmentIsAccepted(t *testing.T) {
 }
 
 func TestStalledHandshakesTimeOutAndFreeTheirQPs(t *testing.T) {
+	device.Logic(t)
 	device.CheckLeaks(t)
 	h, patient := newHost(t, scm.Config{HandshakeTimeout: time.Second}), newHost(t, scm.Config{})
 	silent := rawDial(t, h.address, nil)
@@ -188,6 +191,7 @@ func TestBadRepliesFailTheDial(t *testing.T) {
 }
 
 func TestAGoodClientConnectsBesideAThousandSilentOnes(t *testing.T) {
+	device.Logic(t)
 	const silent, limit = 1000, 100
 	device.CheckLeaks(t)
 	// No silent client times out while the test lasts, so none can be waited for.
@@ -204,6 +208,7 @@ func TestAGoodClientConnectsBesideAThousandSilentOnes(t *testing.T) {
 }
 
 func TestAListenerOutOfDescriptorsWarnsOnce(t *testing.T) {
+	device.Logic(t)
 	device.CheckLeaks(t)
 	var book cmtest.Logbook
 	h, agent := newHost(t, scm.Config{Logger: book.Logger()}), cmtest.SCM.StartAgent(t)
@@ -222,6 +227,7 @@ func TestAListenerOutOfDescriptorsWarnsOnce(t *testing.T) {
 }
 
 func TestSimultaneousDialsAllSucceed(t *testing.T) {
+	device.Logic(t)
 	device.CheckLeaks(t)
 	dials := cmtest.Scale(250, 1000)
 	slow := scm.Config{HandshakeTimeout: time.Hour}

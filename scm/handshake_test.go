@@ -192,6 +192,7 @@ func TestAFixedGIDIndexIsObeyed(t *testing.T) {
 }
 
 func TestBadArgumentsAreNamed(t *testing.T) {
+	device.Logic(t)
 	device.CheckLeaks(t)
 	h, other := newHost(t, scm.Config{}), newHost(t, scm.Config{})
 	open := func(cfg scm.Config) error { return errOf(scm.Open(h.link.Name, &cfg)) }
@@ -241,6 +242,7 @@ func TestBadArgumentsAreNamed(t *testing.T) {
 }
 
 func TestAMistakenAnswerLeavesTheRequestOpen(t *testing.T) {
+	device.Logic(t)
 	device.CheckLeaks(t)
 	h := newHost(t, scm.Config{})
 	req, dialed := h.startDial(t, h.Adapter, nil, nil)

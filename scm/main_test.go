@@ -88,9 +88,9 @@ func wantMessage(t *testing.T, ep *rc.Endpoint, want string) {
 
 func errOf[T any](_ T, err error) error { return err }
 
-// wantIdle waits until a has no record, and then checks that it has no QP.
+// wantIdle waits until a has no record and no QP.
 func wantIdle(t *testing.T, a *scm.Adapter) {
 	t.Helper()
 	cmtest.Eventually(t, "no record is left", func() bool { return len(a.Stats().Handshakes.Records) == 0 })
-	assert.EqualValues(t, 0, a.Stats().Objects.QPs, "QPs")
+	cmtest.Eventually(t, "no QP is left", func() bool { return a.Stats().Objects.QPs == 0 })
 }

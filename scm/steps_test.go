@@ -56,8 +56,10 @@ func (p party) answer(ctx context.Context, at step) outcome {
 func (p party) wantIdle(t *testing.T) {
 	t.Helper()
 	cmtest.Eventually(t, "no record is left", func() bool { return len(p.Stats().Handshakes.Records) == 0 })
-	s := p.Stats().Objects
-	assert.Equal(t, [4]int{1, 1, 1, 0}, [4]int{s.QPs, s.CQs, s.MRs, s.AHs}, "QPs, CQs, MRs and AHs") // the UD endpoint's
+	cmtest.Eventually(t, "only the UD endpoint's objects are left", func() bool {
+		s := p.Stats().Objects
+		return [4]int{s.QPs, s.CQs, s.MRs, s.AHs} == [4]int{1, 1, 1, 0}
+	})
 }
 
 // wantDialerLeft checks what the listener's side made of it.
@@ -93,6 +95,7 @@ func atEveryStep(t *testing.T, test func(t *testing.T, transport cmtest.Transpor
 }
 
 func TestTheDialerCancelsAtEveryStep(t *testing.T) {
+	device.Logic(t)
 	device.CheckLeaks(t)
 	dialer, listener := newParty(t), newParty(t)
 	atEveryStep(t, func(t *testing.T, transport cmtest.Transport, at step) {
@@ -121,6 +124,7 @@ func TestTheDialerCancelsAtEveryStep(t *testing.T) {
 }
 
 func TestTheListenerCancelsAtEveryStep(t *testing.T) {
+	device.Logic(t)
 	device.CheckLeaks(t)
 	dialer, listener := newParty(t), newParty(t)
 	atEveryStep(t, func(t *testing.T, transport cmtest.Transport, at step) {
@@ -146,6 +150,7 @@ func TestTheListenerCancelsAtEveryStep(t *testing.T) {
 
 // One process is at every step of some handshake, on both sides, when it dies.
 func TestEitherSideIsKilledAtEveryStep(t *testing.T) {
+	device.Logic(t)
 	device.CheckLeaks(t)
 	ctx, survivor, victim := cmtest.Context(t), newParty(t), cmtest.SCM.StartAgent(t)
 	var checks []func()

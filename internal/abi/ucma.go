@@ -2,15 +2,15 @@ package abi
 
 import (
 	"encoding/binary"
+	"errors"
 	"fmt"
 	"net"
 	"os"
+	"runtime"
 	"sync"
 	"syscall"
 	"time"
 	"unsafe"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/purerdma/purerdma/internal/sys"
 )
@@ -22,25 +22,48 @@ type CM struct {
 	file *os.File
 	raw  syscall.RawConn
 
+	// opener takes work for the thread that opened the node. The kernel obeys only
+	// threads that share its credentials, and after a setuid in Go none does.
+	opener chan func()
+
 	// open is read-held across a command on fd, which is -1 once closed.
 	open sync.RWMutex
 	fd   int
 }
 
-// NewCM takes an open node over, even when it fails.
-func NewCM(fd int) (*CM, error) {
-	// os.NewFile uses the netpoller only for a descriptor that is already non-blocking.
-	if err := unix.SetNonblock(fd, true); err != nil {
-		_ = unix.Close(fd)
-		return nil, err
-	}
-	file := os.NewFile(uintptr(fd), "rdma_cm")
-	raw, err := file.SyscallConn()
+// OpenCM calls open on a thread of its own, and takes the descriptor over.
+func OpenCM(open func() (int, error)) (cm *CM, err error) {
+	cm = &CM{opener: make(chan func())}
+	go func() {
+		runtime.LockOSThread()
+		defer runtime.UnlockOSThread()
+		for work := range cm.opener {
+			work()
+		}
+	}()
+	cm.onOpener(func() { cm.fd, err = open() })
 	if err != nil {
-		_ = file.Close()
+		close(cm.opener)
 		return nil, err
 	}
-	return &CM{file: file, raw: raw, fd: fd}, nil
+	err = sys.SetNonblock(cm.fd) // or os.NewFile would not use the netpoller
+	cm.file = os.NewFile(uintptr(cm.fd), "rdma_cm")
+	if err == nil {
+		cm.raw, err = cm.file.SyscallConn()
+	}
+	if err != nil {
+		return nil, errors.Join(err, cm.Close())
+	}
+	return cm, nil
+}
+
+func (cm *CM) onOpener(work func()) {
+	done := make(chan struct{})
+	cm.opener <- func() {
+		defer close(done)
+		work()
+	}
+	<-done
 }
 
 // Close waits for the calls in progress, ends ReadEvents and closes the node,
@@ -49,6 +72,7 @@ func (cm *CM) Close() error {
 	cm.open.Lock()
 	cm.fd = -1
 	cm.open.Unlock()
+	defer close(cm.opener)
 	return cm.file.Close()
 }
 
@@ -61,15 +85,33 @@ func (c *command) layCM(code cmCommand, req, resp []byte, offset uintptr) []byte
 	copy(message[headerSize:], req)
 	if resp != nil {
 		answer := c.take(len(resp))
+		copy(answer, resp) // an older kernel leaves the end as it is
 		binary.NativeEndian.PutUint64(message[headerSize+offset:], Address(answer))
 		c.outputs = append(c.outputs, output{resp, answer})
 	}
 	return message
 }
 
-func (c *command) writeCM(fd uintptr, message []byte) error {
-	return c.finish(sys.WritePinned(int(fd), Address(message), len(message), false))
+func (cm *CM) write(c *command, fd int, message []byte) error {
+	err := c.finish(sys.WritePinned(fd, Address(message), len(message), false))
+	if err != sys.EACCES {
+		return err
+	}
+	var result error
+	cm.onOpener(func() {
+		errno := sys.WritePinned(fd, Address(message), len(message), false)
+		result = c.finish(errno)
+		// The credentials are checked before the length, which gives EINVAL.
+		if errno == sys.EACCES && sys.WritePinned(fd, Address(message), 1, false) == sys.EACCES {
+			result = errCredentials
+		}
+	})
+	return result
 }
+
+var errCredentials = fmt.Errorf("%w: rdma_cm takes commands only from a thread with the very credentials that "+
+	"opened it, and this process has changed its own since (setuid or the like); open the adapter "+
+	"after the change, or use scm", sys.EACCES)
 
 // send sends the command that lay describes.
 func (cm *CM) send(lay func(*command) []byte) error {
@@ -81,21 +123,12 @@ func (cm *CM) send(lay func(*command) []byte) error {
 	if cm.fd < 0 {
 		return net.ErrClosed
 	}
-	return explainCM(c.writeCM(uintptr(cm.fd), message))
+	return cm.write(c, cm.fd, message)
 }
 
 // ask sends a command that starts with the address of its answer, if it has one.
 func (cm *CM) ask(code cmCommand, req, resp []byte) error {
 	return cm.send(func(c *command) []byte { return c.layCM(code, req, resp, 0) })
-}
-
-func explainCM(err error) error {
-	if err == unix.EACCES {
-		return fmt.Errorf("%w: rdma_cm takes commands only from a thread with the very credentials that "+
-			"opened it, and this process has changed its own (setuid or the like); start the process "+
-			"as its final user, or use scm", err)
-	}
-	return err
 }
 
 // ReadEvents calls handle for each event, and in between parks in Go's netpoller.
@@ -109,8 +142,8 @@ func (cm *CM) ReadEvents(handle func(*CMEvent)) (err error) {
 	// Close waits for a batch, and so it is bounded.
 	batch := func(fd uintptr) bool {
 		for range 64 {
-			if err = c.writeCM(fd, message); err != nil {
-				return err != unix.EAGAIN
+			if err = cm.write(c, int(fd), message); err != nil {
+				return err != sys.EAGAIN
 			}
 			handle(&event)
 		}
@@ -118,7 +151,7 @@ func (cm *CM) ReadEvents(handle func(*CMEvent)) (err error) {
 	}
 	for cm.raw.Read(batch) == nil {
 		if err != nil {
-			return explainCM(err)
+			return err
 		}
 	}
 	return net.ErrClosed
@@ -129,7 +162,7 @@ func (e *CMEvent) Conn() *CMConnParam { return (*CMConnParam)(unsafe.Pointer(&e.
 
 // CreateID makes a cm_id whose events carry key, which must not be zero.
 func (cm *CM) CreateID(key uint64, space PortSpace) (id CMID, err error) {
-	req := cmCreateIDReq{Key: key, Space: space}
+	req, id := cmCreateIDReq{Key: key, Space: space}, NoCMID
 	err = cm.send(func(c *command) []byte {
 		return c.layCM(cmCreateID, Bytes(&req), Bytes(&id), unsafe.Offsetof(req.Response))
 	})
@@ -145,11 +178,19 @@ func (cm *CM) DestroyID(id CMID) error {
 
 // AllowBothFamilies lets a listener on IPv6's wildcard take IPv4 too, whatever
 // the host's default. It must come before Bind.
-func (cm *CM) AllowBothFamilies(id CMID) error {
+func (cm *CM) AllowBothFamilies(id CMID) error { return cm.setOption(id, cmOptionAFOnly, 0, 0, 0, 0) }
+
+// SetTypeOfService sets the traffic class of both directions, from which the kernel
+// also derives the service level. It must come before ResolveRoute.
+func (cm *CM) SetTypeOfService(id CMID, class uint8) error {
+	return cm.setOption(id, cmOptionTOS, class)
+}
+
+func (cm *CM) setOption(id CMID, name uint32, value ...byte) error {
 	return cm.send(func(c *command) []byte {
-		off := c.take(4)
-		req := cmOptionReq{Address(off), id, cmOptionLevelID, cmOptionAFOnly, uint32(len(off))}
-		return c.layCM(cmSetOption, Bytes(&req), nil, 0)
+		pinned := c.take(len(value))
+		copy(pinned, value)
+		return c.layCM(cmSetOption, Bytes(&cmOptionReq{Address(pinned), id, cmOptionLevelID, name, uint32(len(value))}), nil, 0)
 	})
 }
 
@@ -177,13 +218,17 @@ type CMEnds struct {
 	NodeGUID      [8]byte
 	Local, Remote Sockaddr
 	Port          uint8
+	DeviceIndex   uint32
 }
+
+// NoDeviceIndex is the DeviceIndex from a kernel that does not tell it.
+const NoDeviceIndex = ^uint32(0)
 
 // QueryRoute returns a cm_id's addresses and device.
 func (cm *CM) QueryRoute(id CMID) (CMEnds, error) {
-	var r CMRoute
+	r := CMRoute{DeviceIndex: NoDeviceIndex}
 	err := cm.ask(cmQueryRoute, Bytes(&cmIDReq{ID: id}), Bytes(&r))
-	return CMEnds{r.NodeGUID, r.Local, r.Remote, r.Port}, err
+	return CMEnds{r.NodeGUID, r.Local, r.Remote, r.Port, r.DeviceIndex}, err
 }
 
 // InitQPAttr returns the attributes for the move to a QP state.

@@ -3,8 +3,6 @@ package abi
 import (
 	"encoding/binary"
 	"net/netip"
-
-	"golang.org/x/sys/unix"
 )
 
 type cmCommand uint32
@@ -28,6 +26,7 @@ const (
 
 const (
 	cmOptionLevelID = 0
+	cmOptionTOS     = 0
 	cmOptionAFOnly  = 2
 )
 
@@ -67,6 +66,9 @@ const (
 
 // CMID is the kernel's number for a cm_id. It is reused as soon as it is free.
 type CMID uint32
+
+// NoCMID is the number of no cm_id.
+const NoCMID = ^CMID(0)
 
 type cmHeader struct {
 	Command cmCommand
@@ -186,7 +188,9 @@ type CMRoute struct {
 	Local, Remote Sockaddr
 	_             uint32
 	Port          uint8
-	_             [11]byte
+	_             [3]byte
+	DeviceIndex   uint32
+	_             uint32
 }
 
 // CMQPAttr is what the kernel wants a QP to be given on its way to a state.
@@ -201,6 +205,8 @@ type CMQPAttr struct {
 	MaxRdAtomic           uint8
 	_                     [13]byte
 }
+
+const afInet, afInet6 = 2, 10 // Linux's address families
 
 // Sockaddr is a sockaddr_in6, or a sockaddr_in at its start.
 type Sockaddr struct {
@@ -217,18 +223,23 @@ type Sockaddr struct {
 func NewSockaddr(addr netip.AddrPort, scope uint32) (s Sockaddr) {
 	switch ip := addr.Addr(); {
 	case ip.Is4():
-		s.Family, s.IPv4 = unix.AF_INET, ip.As4()
+		s.Family, s.IPv4 = afInet, ip.As4()
 	case ip.Is6():
-		s.Family, s.IPv6, s.Scope = unix.AF_INET6, ip.As16(), scope
+		s.Family, s.IPv6, s.Scope = afInet6, ip.As16(), scope
 	}
-	binary.BigEndian.PutUint16(s.Port[:], addr.Port())
+	return s.WithPort(addr.Port())
+}
+
+// WithPort returns s with another port.
+func (s Sockaddr) WithPort(port uint16) Sockaddr {
+	binary.BigEndian.PutUint16(s.Port[:], port)
 	return s
 }
 
 // AddrPort decodes all but the scope.
 func (s Sockaddr) AddrPort() netip.AddrPort {
 	ip := netip.AddrFrom16(s.IPv6)
-	if s.Family == unix.AF_INET {
+	if s.Family == afInet {
 		ip = netip.AddrFrom4(s.IPv4)
 	}
 	return netip.AddrPortFrom(ip, binary.BigEndian.Uint16(s.Port[:]))

@@ -173,9 +173,6 @@ func (a *adapter) connectUD(ctx context.Context, h Handshake, u *ud.Endpoint, lo
 		a.cleanUp(ctx, noPeer, h.Release)
 		return nil, err
 	}
-	if !peer.Addr.IsValid() {
-		u.Forget(peer.Addr) // the transport could not learn the peer's QP
-	}
 	h.Release()
 	return peer, nil
 }
@@ -186,6 +183,13 @@ func (a *adapter) adopt(ctx context.Context, h Handshake, u *ud.Endpoint, remote
 	finish func(context.Context) error,
 ) (peer *ud.Peer, err error) {
 	found := ud.Peer{Addr: ud.NewAddr(remote.Path.GID, remote.QPN, remote.QKey).WithLID(remote.Path.LID), PrivateData: h.PrivateData()}
+	if remote.QPN == 0 { // the transport could not learn it, so there is nothing to keep
+		if err := finish(ctx); err != nil {
+			return nil, err
+		}
+		h.Record().Mark(record.ErrDestroyed)
+		return &found, nil
+	}
 	var adopted *ud.Peer
 	steps, finished := make(chan error, 2), make(chan error, 1)
 	_, err = offload(ctx, a, remote.Path.GID, func() (_ struct{}, err error) {

@@ -80,12 +80,13 @@ type Binding interface {
 // Offer is what this side tells the peer of its queue pair. A transport does not
 // keep PrivateData after the call.
 type Offer struct {
-	UD          bool
-	QPN         uint32
-	QKey        uint32 // UD only
-	MTU         uverbs.MTU
-	ReadDepth   int // RC only
-	PrivateData []byte
+	UD           bool
+	QPN          uint32
+	QKey         uint32 // UD only
+	MTU          uverbs.MTU
+	ReadDepth    int   // RC only
+	TrafficClass uint8 // RC only
+	PrivateData  []byte
 }
 
 // Remote is the peer's queue pair, and the way to it.

@@ -62,15 +62,16 @@ func NewTable(log *slog.Logger, wake func()) *Table {
 }
 
 // Add enters r, a zero Record, in state s. conn is nil for a record that stands
-// for no handshake. Add fails once the table is stopped.
+// for no handshake. Once the table is stopped Add fails, and r is marked and reaped.
 func (t *Table) Add(r *Record, s State, conn Conn) error {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if t.closed != nil {
-		return t.closed
-	}
 	t.lastID++
 	r.table, r.id, r.conn, r.state, r.reached = t, t.lastID, conn, s, s
+	if t.closed != nil {
+		r.state, r.err, r.isReaped = Destroy, t.closed, true
+		return t.closed
+	}
 	t.records[r.id] = r
 	t.counts[s]++
 	return nil
