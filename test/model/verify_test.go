@@ -63,6 +63,16 @@ func TestOperations(t *testing.T) {
 	}
 }
 
+func TestRegions(t *testing.T) {
+	device.Logic(t)
+	verify(t, roce.name, roce, model.Config{}, "chosen_address", "on_demand", "dmabuf", "reregister")
+}
+
+func TestCounters(t *testing.T) {
+	device.Logic(t)
+	requireSuccess(t, verifyCommand(t, infiniBand, model.Config{}, "counters"))
+}
+
 func TestEachKindOfGID(t *testing.T) {
 	device.Logic(t)
 	for _, p := range []port{

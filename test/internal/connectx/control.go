@@ -89,6 +89,8 @@ func (r *request) parse() func() error {
 		return after(do(func() { r.answer = take(&m.violations, nil) }))
 	case "drops":
 		return after(do(func() { r.answer = take(&m.drops, map[string]int{}) }))
+	case "counters":
+		return after(m.publishCounters)
 	case "events":
 		return do(func() { r.answer = take(&m.events, nil) })
 	case "trace":

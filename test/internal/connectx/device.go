@@ -17,7 +17,7 @@ const (
 	maxMessage       = 1 << 30
 	maxGroupMembers  = 240
 	completionQueues = 4 // completion vectors
-	firmwareVersion  = 16<<32 | 35<<16 | 0
+	firmwareVersion  = 16<<32 | 35<<16
 	firmwareText     = "16.35.0000"
 )
 

@@ -46,7 +46,7 @@ func (m *model) resetFaults() {
 	}
 }
 
-var creations = []CommandName{"ALLOC_PD", "REG_MR", "ALLOC_MW", "CREATE_AH", "CREATE_CQ", "CREATE_QP", "CREATE_SRQ", "ALLOC_UAR"}
+var creations = []CommandName{"ALLOC_PD", "REG_MR", "REG_DMABUF_MR", "ALLOC_MW", "CREATE_AH", "CREATE_CQ", "CREATE_QP", "CREATE_SRQ", "ALLOC_UAR"}
 
 func (m *model) injectedFailure(name CommandName, p *process) error {
 	err := m.failures[name].tick()

@@ -107,7 +107,7 @@ func (d *device) publish() error {
 		}))
 	for _, p := range d.ports {
 		err = errors.Join(err, p.publish())
-		err = errors.Join(err, p.publishGIDs())
+		err = errors.Join(err, p.publishGIDs(), p.publishCounters())
 	}
 	return err
 }

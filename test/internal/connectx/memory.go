@@ -89,7 +89,11 @@ type umem struct {
 	extent
 	ctx  *context
 	proc *process
-	size uint64 // in whole pages
+	size uint64 // what is pinned, in whole pages
+
+	writable bool
+	onDemand bool
+	dmaBuf   *os.File // if set, the extent is a range of this file
 }
 
 // pin follows ib_umem_get.
@@ -109,16 +113,20 @@ func (c *call) pin(addr, length uint64, writable bool) (*umem, error) {
 	case !c.proc.mapped(start, end, writable):
 		return nil, unix.EFAULT
 	}
-	u := &umem{extent{addr, length}, c.ctx, c.proc, end - start}
+	u := &umem{extent: extent{addr, length}, ctx: c.ctx, proc: c.proc, size: end - start, writable: writable}
 	u.proc.pinned += u.size
 	u.ctx.pinned += u.size
 	return u, nil
 }
 
 func (u *umem) unpin() {
-	if u != nil {
-		u.proc.pinned -= u.size
-		u.ctx.pinned -= u.size
+	if u == nil {
+		return
+	}
+	u.proc.pinned -= u.size
+	u.ctx.pinned -= u.size
+	if u.dmaBuf != nil {
+		_ = u.dmaBuf.Close()
 	}
 }
 
@@ -186,8 +194,11 @@ func (u *umem) dma(write bool, b []byte, extents ...extent) bool {
 	if u.ctx.closed() {
 		return false
 	}
+	if u.dmaBuf != nil { // which holds only payloads, and so has one extent
+		return u.transferDMABuf(write, b, extents[0].addr) == nil
+	}
 	err := u.proc.transfer(write, b, extents...)
-	if err == unix.EFAULT && !u.ctx.closedNow() {
+	if err == unix.EFAULT && !u.onDemand && !u.ctx.closedNow() {
 		u.ctx.violation("memory at %#x was unmapped or protected while the device was using it", extents[0].addr)
 	}
 	return err == nil

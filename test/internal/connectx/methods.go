@@ -1,6 +1,10 @@
 package connectx
 
-import "golang.org/x/sys/unix"
+import (
+	"math"
+
+	"golang.org/x/sys/unix"
+)
 
 // The object ids of ib_user_ioctl_cmds.h and mlx5_user_ioctl_cmds.h.
 const (
@@ -41,6 +45,9 @@ var methods = map[[2]uint16]method{
 	{objectMR, 1}:     {"DEREG_MR", false, specs{0: objectAttr}, destroyMethod(kindMR, 0)},
 	{objectMW, 0}:     {"DEALLOC_MW", false, specs{0: objectAttr}, destroyMethod(kindMW, 0)},
 
+	{objectMR, 4}: {"REG_DMABUF_MR", false, specs{
+		0: objectAttr, 1: objectAttr, 2: input(8), 3: input(8), 4: input(8), 5: input(4), 6: flagsAttr, 7: output(4), 8: output(4),
+	}, registerDMABufMethod},
 	{objectCQ, 0}: {"CREATE_CQ", true, specs{
 		0: objectAttr, 1: input(4), 2: input(8), 3: objectAttr.optional(), 4: input(4), 5: flagsAttr, 6: output(4),
 		7: objectAttr.optional(), 0x1002: input(4).optional(),
@@ -136,6 +143,21 @@ func infoHandles(b *bundle) error {
 func (b *bundle) chooseAsyncFile(id uint16) (err error) {
 	if b.has(id) {
 		b.asyncFile, err = b.eventFile(kindAsync, int32(b.value(id)))
+	}
+	return err
+}
+
+func registerDMABufMethod(b *bundle) error {
+	if b.value(6) > math.MaxUint32 {
+		return unix.EINVAL
+	}
+	resp, err := handle(b.call, registerDMABuf, &dmaBufRequest{
+		PD: b.value32(1), Offset: b.value(2), Length: b.value(3), IOVA: b.value(4), FD: int32(b.value(5)), Access: access(b.value(6)),
+	})
+	if err == nil {
+		b.putHandle(0, resp.Handle)
+		b.put(7, resp.LKey)
+		b.put(8, resp.RKey)
 	}
 	return err
 }

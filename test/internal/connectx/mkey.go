@@ -6,15 +6,18 @@ import "golang.org/x/sys/unix"
 type access uint32
 
 const (
-	localRead    access = 0
-	localWrite   access = 1 << 0
-	remoteWrite  access = 1 << 1
-	remoteRead   access = 1 << 2
-	remoteAtomic access = 1 << 3
-	windowBind   access = 1 << 4
-	onDemand     access = 1 << 6
-	flushAccess  access = 3 << 8
-	knownAccess  access = 0x3ff | 0x3ff<<20
+	localRead       access = 0
+	localWrite      access = 1 << 0
+	remoteWrite     access = 1 << 1
+	remoteRead      access = 1 << 2
+	remoteAtomic    access = 1 << 3
+	windowBind      access = 1 << 4
+	onDemand        access = 1 << 6
+	flushAccess     access = 3 << 8
+	relaxedOrdering access = 1 << 20
+
+	basicAccess        = localWrite | remoteWrite | remoteRead | remoteAtomic
+	knownAccess access = 0x3ff | 0x3ff<<20
 )
 
 const anyQP = 0xffffff
@@ -53,46 +56,20 @@ type mkey struct {
 
 func (c *call) addKey(k *mkey, kind Kind) uint32 {
 	d := c.dev
-	index := nextNumber(&d.lastKey, d.keys)
-	k.key, k.qpn = index<<8|index*7&0xff, anyQP
-	d.keys[index] = k
+	d.renewKey(k)
+	k.qpn = anyQP
 	k.object.free = func() {
-		delete(d.keys, index)
+		delete(d.keys, k.key>>8)
 		k.memory.unpin()
 	}
 	return c.add(&k.object, kind, k, &k.pd.object)
 }
 
-type (
-	mrRequest struct {
-		_                   uint64
-		Start, Length, IOVA uint64
-		PD                  uint32
-		Access              access
-	}
-	mrResponse struct{ Handle, LKey, RKey uint32 }
-)
-
-// registerMR follows ib_uverbs_reg_mr and ib_check_mr_access.
-func registerMR(c *call, req *mrRequest, resp *mrResponse) error {
-	switch a := req.Access; {
-	case req.Start%pageSize != req.IOVA%pageSize, a&(remoteWrite|remoteAtomic) != 0 && a&localWrite == 0, a&^knownAccess != 0:
-		return unix.EINVAL
-	case a&(onDemand|flushAccess) != 0:
-		return unix.EOPNOTSUPP
-	}
-	p, err := lookup[pd](c, kindPD, req.PD)
-	if err != nil {
-		return err
-	}
-	memory, err := c.pin(req.Start, req.Length, req.Access&(localWrite|windowBind) != 0)
-	if err != nil {
-		return err
-	}
-	k := &mkey{pd: p, start: req.IOVA, length: req.Length, access: req.Access, memory: memory}
-	resp.Handle = c.addKey(k, kindMR)
-	resp.LKey, resp.RKey = k.key, k.key
-	return nil
+// renewKey gives k a key that has not been used lately, in place of any that it has.
+func (d *device) renewKey(k *mkey) {
+	delete(d.keys, k.key>>8)
+	index := nextNumber(&d.lastKey, d.keys)
+	k.key, d.keys[index] = index<<8|index*7&0xff, k
 }
 
 type (
@@ -154,7 +131,8 @@ func (q *qp) translate(p *pd, s segment, need access) (span, bool) {
 	case s.addr < k.start, s.length > k.length, s.addr-k.start > k.length-s.length:
 		return span{}, false
 	case k.memory != nil:
-		return span{memory: k.memory, extent: extent{k.memory.addr + s.addr - k.start, s.length}}, true
+		at := extent{k.memory.addr + s.addr - k.start, s.length}
+		return span{memory: k.memory, extent: at}, !k.memory.onDemand || k.memory.faultIn(q.kind, at, need&^remoteRead != localRead)
 	}
 	// The device checks the region behind a window at each use, and not at the bind.
 	offset, region := s.addr-k.start, q.ctx.dev.keys[k.target.key>>8]

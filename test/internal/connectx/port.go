@@ -40,6 +40,7 @@ type port struct {
 	link      netlink.Link
 	first     [3]netip.Addr // link-local, IPv4, IPv6
 	addresses []netip.Prefix
+	counters  portCounters
 }
 
 // newPort gives each port a subnet of its own, so that routes are unambiguous.
@@ -127,7 +128,12 @@ func (p *port) change(apply func(), events ...asyncEvent) error {
 	return err
 }
 
-func (p *port) setUp(up bool) error { return p.change(func() { p.up = up }) }
+func (p *port) setUp(up bool) error {
+	if p.up && !up {
+		p.counters.linkDowned++
+	}
+	return p.change(func() { p.up = up })
+}
 
 func (p *port) setLID(lid uint16) error {
 	if p.roce() || lid >= firstMulticastLID {

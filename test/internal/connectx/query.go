@@ -44,11 +44,13 @@ func queryDevice(c *call, _ *responseOnly, resp *deviceAttr) error {
 }
 
 type extendedDeviceAttr struct {
-	Base             deviceAttr
-	CompMask, Length uint32
-	_                [40]byte
-	Flags            uint64
-	_                [72]byte
+	Base                     deviceAttr
+	CompMask, Length         uint32
+	Paging                   uint64
+	RCPaging, _, UDPaging, _ uint32
+	_                        [16]byte
+	Flags                    uint64
+	_                        [72]byte
 }
 
 func queryDeviceExtended(c *call, req *struct{ CompMask, Reserved uint32 }, resp *extendedDeviceAttr) error {
@@ -60,6 +62,8 @@ func queryDeviceExtended(c *call, req *struct{ CompMask, Reserved uint32 }, resp
 	}
 	_ = queryDevice(c, nil, &resp.Base)
 	resp.Length, resp.Flags = c.responseLength, uint64(resp.Base.Flags)
+	const explicitAndImplicit, allOperations, send = 3, 0x3f, 1
+	resp.Paging, resp.RCPaging, resp.UDPaging = explicitAndImplicit, allOperations, send
 	return c.driverResponse([2]uint32{0, 8}) // none of the vendor's extensions
 }
 

@@ -154,6 +154,7 @@ func (q *qp) sendReliably(w *sendWQE, local []span) syndrome {
 			q.retryAfter(24 * time.Hour) // without a timer nothing is sent again
 		} else {
 			w.timeouts++
+			q.port.counters.ackTimeouts++
 			q.retryAfter(4096 * time.Nanosecond << q.attr.Timeout)
 		}
 		return noAnswer

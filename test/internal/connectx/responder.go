@@ -39,21 +39,26 @@ func (q *qp) respond(from *qp, w *sendWQE, theirs []span) syndrome {
 	if !ok {
 		return q.reject(errRemoteAccess)
 	}
-	m := q.ctx.m
+	m, counters := q.ctx.m, &q.port.counters
 	switch w.opcode {
 	case opWrite:
+		counters.writes++
 		m.copyPayload(ours, theirs, w.length)
 	case opWriteImmediate:
 		receive, _, ok := q.takeReceive()
 		if !ok {
+			counters.outOfBuffer++
 			return notReady
 		}
+		counters.writes++
 		m.copyPayload(ours, theirs, w.length)
 		e.opcode, e.immediate, e.counter = cqeWriteImmediate, w.immediate, receive.index
 		q.complete(q.recvCQ, e)
 	case opRead:
+		counters.reads++
 		m.copyPayload(theirs, ours, w.length)
 	default:
+		counters.atomics++
 		applyAtomic(w, ours, theirs)
 	}
 	return success
@@ -91,6 +96,7 @@ func (q *qp) reject(status syndrome) syndrome {
 func (q *qp) receive(e *cqe, skipped int, payload []span) syndrome {
 	w, domain, ok := q.takeReceive()
 	if !ok {
+		q.port.counters.outOfBuffer++
 		return notReady
 	}
 	fail := func(ours, theirs syndrome) syndrome {

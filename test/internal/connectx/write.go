@@ -52,6 +52,7 @@ var writeCommands = map[uint32]writeCommand{
 	5:  command("CREATE_AH", createAH),
 	8:  command("DESTROY_AH", destroyer(kindAH)),
 	9:  command("REG_MR", registerMR),
+	11: command("REREG_MR", reregisterMR),
 	13: command("DEREG_MR", destroyer(kindMR)),
 	14: command("ALLOC_MW", allocMW),
 	16: command("DEALLOC_MW", destroyer(kindMW)),

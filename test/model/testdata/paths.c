@@ -171,3 +171,37 @@ CASE(loss)
 	EQUAL(lose_datagrams(1), arrived);
 	CHECK(lose_datagrams(2) != arrived);
 }
+
+static long counter(const char *name)
+{
+	char path[200];
+	long value;
+	snprintf(path, sizeof path, "/sys/class/infiniband/%s/ports/%d/%s", a.device, a.port, name);
+	FILE *file = fopen(path, "r");
+	CHECK(file && fscanf(file, "%ld", &value) == 1);
+	OK(fclose(file));
+	return value;
+}
+
+// This needs one port for both sides.
+CASE(counters)
+{
+	EQUAL(counter("hw_counters/rx_write_requests"), 0);
+	WRITE_OVER((void)0, NULL);
+	struct ibv_sge word = sge(&a, 0, 8);
+	for (int i = 0; i < 6; i++) {
+		post(a.qp, request(i < 2 ? IBV_WR_RDMA_READ : IBV_WR_ATOMIC_FETCH_AND_ADD, &word, 1, 0));
+		COMPLETION(&a, IBV_WC_SUCCESS);
+	}
+	WRITE_OVER(out.sq_psn++, "PSN");
+	connect_pair(IBV_QPT_UC);
+	send_bytes(0);
+	control("port %s %d false", a.device, a.port);
+	control("counters");
+	EQUAL(counter("hw_counters/rx_write_requests"), 1);
+	EQUAL(counter("hw_counters/rx_read_requests"), 2);
+	EQUAL(counter("hw_counters/rx_atomic_requests"), 4);
+	EQUAL(counter("hw_counters/local_ack_timeout_err"), 3);
+	EQUAL(counter("hw_counters/out_of_buffer"), 1);
+	EQUAL(counter("counters/link_downed"), 1);
+}

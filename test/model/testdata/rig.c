@@ -259,6 +259,13 @@ void check_report(const char *request, const char *text, const char *file, int l
 	exit(1);
 }
 
+// The total comes first in the answer.
+long pinned(void)
+{
+	const char *name = "\"PinnedBytes\":";
+	return atol(strstr(control("counts"), name) + strlen(name));
+}
+
 int main(int argc, char **argv)
 {
 	extern const struct test_case __start_cases[], __stop_cases[];

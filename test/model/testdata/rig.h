@@ -79,3 +79,5 @@ int is_zero(const uint8_t *memory, size_t length);
 __attribute__((format(printf, 1, 2))) const char *control(const char *format, ...);
 #define REPORTS(request, text) check_report(request, text, __FILE__, __LINE__)
 void check_report(const char *request, const char *text, const char *file, int line);
+// pinned returns the bytes that all contexts have pinned.
+long pinned(void);

@@ -72,13 +72,6 @@ CASE(injected)
 	OK(ibv_dealloc_pd(ibv_alloc_pd(a.context)));
 }
 
-// The total comes first in the answer.
-static long pinned(void)
-{
-	const char *name = "\"PinnedBytes\":";
-	return atol(strstr(control("counts"), name) + strlen(name));
-}
-
 // Each registration counts all the pages that it touches.
 CASE(pins)
 {
