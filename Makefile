@@ -23,7 +23,7 @@ INSTALL := scripts/install-packages.sh
 BUILD = CGO_ENABLED=0 go build -trimpath -buildvcs=false -ldflags '$(if $(VERSION),-X main.version=$(VERSION))'
 MODEL_DEMO := bin/connectx run -devices roce scripts/ping-pong.sh bin/scm-pingpong 'the ConnectX model'
 
-.PHONY: build demo bench test test-full test-race soak test-arm64 cross lint check-api api dist guests clean bin/rxe-guest bin/connectx
+.PHONY: build demo bench bench-overhead test test-full test-race soak test-arm64 cross lint check-api api dist guests clean bin/rxe-guest bin/connectx
 
 build:
 	$(BUILD) -o bin/scm-pingpong ./cmd/scm-pingpong
@@ -57,7 +57,12 @@ soak: PASSES = native guest
 soak: guests
 	@PURERDMA_SOAK=1 scripts/test.sh -timeout 3h $(TESTFLAGS)
 
+bench-overhead:
+	@$(INSTALL) $(TEST_PACKAGES)
+	CGO_ENABLED=0 go run -buildvcs=false ./test/overhead
+
 bench: build guests
+	CGO_ENABLED=0 go run -buildvcs=false ./test/overhead -time 5m
 	@CGO_ENABLED=0 go build -buildvcs=false -o bin/bench ./test/bench
 	@status=0; for kernel in $(KERNELS); do \
 		bin/rxe-guest run -kernel $$kernel -timeout 1h bin/bench $(BENCHFLAGS) </dev/null || status=1; \
@@ -69,14 +74,15 @@ ARM64_TEST = GOARCH=arm64 CGO_ENABLED=0 PURERDMA_STRICT=1 go test -count=1 -p 1 
 test-arm64: bin/rxe-guest
 	@$(INSTALL) $(QEMU_arm64) xz-utils
 	PURERDMA_DEVICE=rxe $(ARM64_TEST) ./uverbs
-	PURERDMA_DEVICE=model $(ARM64_TEST) ./internal/provider/mlx5 ./uverbs ./rc ./ud
+	PURERDMA_DEVICE=model $(ARM64_TEST) ./uverbs ./scm
+	$(ARM64_TEST) -skip 'Libmlx5|Planted' ./test/mlx5
 	GOARCH=arm64 $(BUILD) -o bin/arm64/scm-pingpong ./cmd/scm-pingpong
 	$(ARM64_GUEST) scripts/ping-pong.sh bin/arm64/scm-pingpong </dev/null
 
 cross:
 	@scripts/cross-compile.sh
 
-guests: bin/rxe-guest
+guests: bin/rxe-guest bin/connectx
 	@$(INSTALL) $(GUEST_PACKAGES) $(TEST_PACKAGES)
 	@for kernel in $(KERNELS); do bin/rxe-guest prepare -kernel $$kernel || exit; done
 

@@ -19,18 +19,24 @@ trap 'exit 130' INT TERM
 # shellcheck disable=SC2086
 go list -f '{{.ImportPath}}{{range .TestGoFiles}} {{$.Dir}}/{{.}}{{end}}{{range .XTestGoFiles}} {{$.Dir}}/{{.}}{{end}}' \
 	${PACKAGES:-./...} >"$results/packages"
-native='' guest='' race=''
+native='' guest='' race='' displaced=''
+model_allowed=yes
+bin/connectx run true 2>/dev/null || model_allowed=''
+# shellcheck disable=SC2086
+calls() { grep -q "\b\($1\)(" $files; }
 while read -r package files; do
 	[ -n "$files" ] || continue
-	# shellcheck disable=SC2086
-	case $(grep -ho '\b\(device\|rxe\)\.Main(m' $files | sort | head -1) in
-	device*)
+	if calls 'device\.Main\|model\.Supported'; then
+		# Where the host forbids the model, these go to a guest by themselves.
 		native="$native $package" guest="$guest $package"
-		race="$race$(echo "$package" | sed -n "\\#$raced#s/^/ /p")"
-		;;
-	rxe*) guest="$guest $package" ;;
-	*) native="$native $package" ;;
-	esac
+		! echo "$package" | grep -q "$raced" || race="$race $package"
+	elif calls 'rxe\.Main'; then
+		guest="$guest $package"
+	elif [ -z "$model_allowed" ] && calls 'model\.Main\|model\.Enter\|model\.Command'; then
+		displaced="$displaced $package"
+	else
+		native="$native $package"
+	fi
 done <"$results/packages"
 
 # pass NAME PACKAGES [VARIABLE=VALUE] COMMAND... runs the command on the packages, and labels its output.
@@ -71,6 +77,7 @@ for kernel in $KERNELS; do
 done
 export PURERDMA_DEVICE=model PURERDMA_KERNEL="${KERNELS%% *}"
 ! wanted native || pass native "$native" go test -count=1 "$@"
+! wanted native || pass 'model in a guest' "$displaced" go test -count=1 -p 1 -exec "$PWD/bin/rxe-guest run" "$@"
 ! wanted race || pass race "$race" CGO_ENABLED=1 go test -count=1 -race "$@"
 wait
 

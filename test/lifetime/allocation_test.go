@@ -111,14 +111,13 @@ var shortages = []shortage{
 }
 
 func TestEveryAllocationCanFail(t *testing.T) {
-	device.OnlyRXE(t, "the model's limit on objects also binds the peer's process")
-	device.OneKernel(t, "it tests this module's logic")
-	cmtest.Each(t, func(t *testing.T, m cmtest.Manager) {
+	cmtest.EachOnce(t, func(t *testing.T, m cmtest.Manager) {
 		device.RequireIsolated(t)
 		r := newRig(t, m)
 		for _, s := range shortages {
 			for _, op := range operations {
-				if s.name != "contexts" || op.contexts > 0 {
+				// The model has no limit on contexts.
+				if s.name != "contexts" || op.contexts > 0 && !device.OnModel() {
 					t.Run(s.name+"/"+op.name, func(t *testing.T) { r.starve(t, s, op) })
 				}
 			}
@@ -165,9 +164,7 @@ func useAndClose(t *testing.T, made io.Closer) {
 }
 
 func TestStreamListenerOutlivesEveryFailedAllocation(t *testing.T) {
-	device.OnlyRXE(t, "the model's limit on objects also binds the peer's process")
-	device.OneKernel(t, "it tests this module's logic")
-	cmtest.Each(t, func(t *testing.T, m cmtest.Manager) {
+	cmtest.EachOnce(t, func(t *testing.T, m cmtest.Manager) {
 		link := device.RequireIsolated(t)
 		var book cmtest.Logbook
 		h, agent := m.NewHostOn(t, link, link.Addr, cmtest.Options{Logger: book.Logger()}), m.StartAgent(t)

@@ -10,7 +10,7 @@
  *   connect QUALIFIER IP [DATA]  start connecting
  *   disconnect                   start disconnecting
  *   event                        wait for a connection event, and print it
- *   send DATA                    send a message, and wait for its completion
+ *   send DATA                    send a message, or a datagram to the last peer, and wait for its completion
  *   receive                      wait for a message, and print it
  *   echo                         return every message, and print how many came
  */
@@ -32,6 +32,7 @@ static DAT_PZ_HANDLE zone;
 static DAT_EVD_HANDLE requests, connections, sends, receives;
 static DAT_EP_HANDLE endpoint;
 static DAT_CR_HANDLE request;
+static DAT_IB_ADDR_HANDLE datagram_peer;
 static DAT_LMR_CONTEXT key;
 static struct { unsigned char in[MAX_MESSAGE], out[MAX_MESSAGE]; } memory;
 
@@ -132,6 +133,7 @@ static void new_endpoint(int datagrams)
 		.max_recv_iov = 1, .max_request_iov = 1,
 	};
 
+	datagram_peer.ah = NULL;
 	if (endpoint) {
 		MUST(dat_ep_free(endpoint));
 		MUST(dat_evd_free(sends));
@@ -186,6 +188,8 @@ static void await_event(void)
 	DAT_EVENT event = next_event(connections);
 	DAT_CONNECTION_EVENT_DATA *data = &event.event_data.connect_event_data;
 
+	if ((int)event.event_number == DAT_IB_UD_CONNECTION_EVENT_ESTABLISHED)
+		datagram_peer = ((DAT_IB_EXTENSION_EVENT_DATA *)event.event_extension_data)->remote_ah;
 	print_bytes(event_name(event.event_number), data->private_data, data->private_data ? data->private_data_size : 0);
 }
 
@@ -193,8 +197,12 @@ static void await_event(void)
 static int send_message(int n)
 {
 	DAT_LMR_TRIPLET out = segment(memory.out, n);
+	DAT_DTO_COOKIE cookie = { 0 };
 
-	MUST(dat_ep_post_send(endpoint, 1, &out, (DAT_DTO_COOKIE){ 0 }, DAT_COMPLETION_DEFAULT_FLAG));
+	if (datagram_peer.ah)
+		MUST(dat_ib_post_send_ud(endpoint, 1, &out, &datagram_peer, cookie, DAT_COMPLETION_DEFAULT_FLAG));
+	else
+		MUST(dat_ep_post_send(endpoint, 1, &out, cookie, DAT_COMPLETION_DEFAULT_FLAG));
 	return next_event(sends).event_data.dto_completion_event_data.status == DAT_DTO_SUCCESS;
 }
 
