@@ -25,6 +25,7 @@ func TestOpenChoosesTheOnlyDeviceOrListsThem(t *testing.T) {
 	assert.Equal(t, link.Name+" rxe", dev.Name()+" "+dev.Driver(), "the device")
 	require.NoError(t, dev.Close())
 	wantError(t, errOf(uverbs.Open("mlx5_0", nil)), uverbs.ErrNoDevice, `"mlx5_0"`, link.Name)
+	assert.NotErrorIs(t, errOf(uverbs.Open("mlx5_0", nil)), uverbs.ErrUnavailable)
 
 	other := rxe.NewLink(t, nil)
 	wantError(t, errOf(uverbs.Open("", nil)), os.ErrInvalid, link.Name, other.Name)

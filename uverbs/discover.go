@@ -70,20 +70,25 @@ func discover() ([]candidate, error) {
 			found = fromNodes()
 		}
 	}
+	if len(found) == 0 {
+		return nil, sys.Unavailable(whyNoDevice(netlinkErr, sysfsErr))
+	}
+	slices.SortFunc(found, func(a, b candidate) int { return strings.Compare(a.name, b.name) })
+	return found, nil
+}
+
+func whyNoDevice(netlinkErr, sysfsErr error) error {
 	switch {
-	case len(found) > 0:
-		slices.SortFunc(found, func(a, b candidate) int { return strings.Compare(a.name, b.name) })
-		return found, nil
 	case sysfsErr == nil && len(fromNodes()) > 0:
-		return nil, fmt.Errorf("uverbs: %w in this network namespace, though %s has nodes: either they are stale, "+
+		return fmt.Errorf("uverbs: %w in this network namespace, though %s has nodes: either they are stale, "+
 			"or the host keeps its devices to other namespaces; there run `rdma system set netns shared`, or "+
 			"`rdma dev set <device> netns <namespace>`", ErrNoDevice, sys.NodeDir)
 	case sysfsErr == nil && !sysfsLacksVerbs():
-		return nil, fmt.Errorf("uverbs: %w: the kernel has none; %s", ErrNoDevice, verbs.AddSoftDevice)
+		return fmt.Errorf("uverbs: %w: the kernel has none; %s", ErrNoDevice, verbs.AddSoftDevice)
 	case sysfsErr == nil, errors.Is(netlinkErr, sys.EPROTONOSUPPORT):
-		return nil, fmt.Errorf("uverbs: %w; run `modprobe ib_uverbs` on the host, and %s", ErrNotLoaded, verbs.LoadSoftDriver)
+		return fmt.Errorf("uverbs: %w; run `modprobe ib_uverbs` on the host, and %s", ErrNotLoaded, verbs.LoadSoftDriver)
 	}
-	return nil, fmt.Errorf("uverbs: %w can be seen: RDMA netlink failed (%w), so did sysfs (%v), and %s "+
+	return fmt.Errorf("uverbs: %w can be seen: RDMA netlink failed (%w), so did sysfs (%v), and %s "+
 		"holds no uverbs node; pass the node in, as with `docker run --device %[4]s`",
 		ErrNoDevice, netlinkErr, sysfsErr, sys.NodeDir)
 }
@@ -103,12 +108,15 @@ func fromNodes() (found []candidate) {
 // open opens the device's node, and learns the driver if that is still unknown.
 func (c *candidate) open() (fd int, path string, err error) {
 	if c.node == "" {
-		return -1, "", fmt.Errorf("%w for user programs; run `modprobe ib_uverbs` on the host", ErrNotLoaded)
+		return -1, "", sys.Unavailable(fmt.Errorf("%w for user programs; run `modprobe ib_uverbs` on the host", ErrNotLoaded))
 	}
 	path = sys.FindNode(c.node, c.number)
 	fd, err = sys.OpenNode(path, c.number)
 	if errors.Is(err, fs.ErrNotExist) {
 		err = fmt.Errorf("%w: %w", ErrNoNode, err)
+	}
+	if err != nil && !errors.Is(err, sys.EMFILE) && !errors.Is(err, sys.ENFILE) {
+		err = sys.Unavailable(err)
 	}
 	if err == nil && c.driver == abi.DriverUnknown {
 		c.driver = abi.ProbeDriver(fd)
@@ -123,7 +131,7 @@ func (c *candidate) describe() DeviceInfo {
 	}
 	_, unsupported := verbs.ProviderFor(c.driver)
 	if unsupported != nil && (err == nil || c.driver != abi.DriverUnknown) {
-		err = unsupported // mending the node would not help
+		err = sys.Unavailable(unsupported) // mending the node would not help
 	}
 	if err != nil {
 		err = failure(c.name, "open", err)

@@ -10,6 +10,11 @@ import (
 	"github.com/purerdma/purerdma/internal/sys"
 )
 
+// ErrUnavailable means that this process cannot use RDMA, for any of the reasons
+// below or because of its platform. Every package's Open gives it, and the error's
+// text has the reason. A wrong name on a host that has devices does not match it.
+var ErrUnavailable = sys.ErrUnavailable
+
 // Errors for a machine without a usable device. Each is wrapped with its
 // remedy. A node that this user may not open gives [io/fs.ErrPermission], and a
 // driver that has no provider gives [errors.ErrUnsupported].

@@ -8,8 +8,19 @@ import (
 )
 
 // ErrUnsupported is the error of a platform on which RDMA cannot be used.
-var ErrUnsupported = fmt.Errorf("%w: RDMA needs 64-bit little-endian Linux, and this is %s/%s",
-	errors.ErrUnsupported, runtime.GOOS, runtime.GOARCH)
+var ErrUnsupported = Unavailable(fmt.Errorf("%w: RDMA needs 64-bit little-endian Linux, and this is %s/%s",
+	errors.ErrUnsupported, runtime.GOOS, runtime.GOARCH))
+
+// ErrUnavailable is uverbs.ErrUnavailable.
+var ErrUnavailable = errors.New("RDMA is not available here")
+
+// Unavailable returns an error with err's text that also matches ErrUnavailable.
+func Unavailable(err error) error { return unavailable{err} }
+
+type unavailable struct{ error }
+
+func (u unavailable) Unwrap() error      { return u.error }
+func (unavailable) Is(target error) bool { return target == ErrUnavailable }
 
 // Errno is a system call's error number.
 type Errno = syscall.Errno

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io/fs"
 	"net"
+	"os"
 	"regexp"
 	"strconv"
 	"strings"
@@ -151,6 +152,7 @@ func expectOpenFails(t *testing.T, cause error, words ...string) error {
 	t.Helper()
 	_, err := scm.Open("", nil)
 	expect(t, err, cause, words...)
+	assert.Equal(t, cause != os.ErrInvalid, errors.Is(err, uverbs.ErrUnavailable), "whether %q means that there is no RDMA", err)
 	for _, other := range []error{uverbs.ErrNotLoaded, uverbs.ErrNoDevice, uverbs.ErrNoNode, errors.ErrUnsupported} {
 		assert.False(t, other != cause && errors.Is(err, other), "the error is also %q", other)
 	}

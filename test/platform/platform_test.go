@@ -39,6 +39,7 @@ func TestOpenIsUnsupportedOnlyOffLittleEndian64BitLinux(t *testing.T) {
 			continue
 		}
 		assert.ErrorIs(t, err, errors.ErrUnsupported, call)
+		assert.ErrorIs(t, err, uverbs.ErrUnavailable, call)
 		assert.ErrorContains(t, err, runtime.GOOS+"/"+runtime.GOARCH, call)
 	}
 }
