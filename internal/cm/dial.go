@@ -42,13 +42,7 @@ func (a *adapter) DialPrepared(ctx context.Context, p *rc.Prepared, address stri
 }
 
 func (a *adapter) DialStream(ctx context.Context, address string, cfg *rc.StreamConfig) (net.Conn, error) {
-	conn, err := run(ctx, a, func(ctx context.Context) (*rc.Conn, error) {
-		ep, err := a.dialRC(ctx, preparing(a, (*adapter).prepareStream, cfg), address, nil)
-		if err != nil {
-			return nil, err
-		}
-		return rc.StreamClient(ctx, ep)
-	})
+	conn, err := DialStream(ctx, a, address, nil, cfg)
 	if err != nil {
 		return nil, netError("dial", a.manager.describe(err, "dial ", address))
 	}

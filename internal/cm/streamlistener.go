@@ -39,7 +39,15 @@ type streamListener struct {
 }
 
 func (a *adapter) ListenStream(address string, cfg *rc.StreamConfig) (net.Listener, error) {
-	l, err := run(context.Background(), a, func(ctx context.Context) (*streamListener, error) {
+	l, err := a.listenStream(cfg, func(ctx context.Context) (Binding, error) { return a.transport.Listen(ctx, address) })
+	if err != nil {
+		return nil, netError("listen", a.manager.describe(err, "listen on ", address))
+	}
+	return l, nil
+}
+
+func (a *adapter) listenStream(cfg *rc.StreamConfig, bind func(context.Context) (Binding, error)) (*streamListener, error) {
+	return run(context.Background(), a, func(ctx context.Context) (*streamListener, error) {
 		l := &streamListener{adapter: a, prepare: preparing(a, (*adapter).prepareStream, cfg), ready: make(chan *rc.Conn, streamBacklog)}
 		// Accept cannot report a bad configuration or memlock limit, so try one now.
 		p, err := l.prepare(ctx)
@@ -47,7 +55,7 @@ func (a *adapter) ListenStream(address string, cfg *rc.StreamConfig) (net.Listen
 			err = p.Close()
 		}
 		if err == nil {
-			l.Binding, err = a.transport.Listen(ctx, address)
+			l.Binding, err = bind(ctx)
 		}
 		if err != nil {
 			return nil, err
@@ -58,10 +66,6 @@ func (a *adapter) ListenStream(address string, cfg *rc.StreamConfig) (net.Listen
 		a.own(l)
 		return l, nil
 	})
-	if err != nil {
-		return nil, netError("listen", a.manager.describe(err, "listen on ", address))
-	}
-	return l, nil
 }
 
 // receive moves requests from the transport to the queue, while that has room.

@@ -20,7 +20,7 @@ import (
 
 var (
 	anyPort  = netip.MustParseAddrPort("127.0.0.1:0")
-	question = Question{Ethernet, netip.MustParseAddr("192.0.2.2").As16()}
+	question = Question{Ethernet, netip.MustParseAddr("192.0.2.2").As16(), anyPort.Addr()}
 	found    = Answer{Link: InfiniBand, GID: netip.MustParseAddr("fe80::1").As16(), LID: 513, QPN: 34, Port: 7000}
 )
 
@@ -77,6 +77,12 @@ func TestFormatIsTheDocumentedOne(t *testing.T) {
 		hex.EncodeToString(query.encode()))
 	assert.Equal(t, "55434d3f"+"01020100"+"0102030405060708"+"fe800000000000000000000000000001"+"00000022"+"0201"+"1b58",
 		hex.EncodeToString(answerTo(query, found)))
+	ticketed := found
+	ticketed.Ticket = "abc"
+	assert.Equal(t, append(answerTo(query, found), "abc"...), answerTo(query, ticketed))
+	m, err := decode(answerTo(query, ticketed))
+	require.NoError(t, err)
+	assert.Equal(t, ticketed, m.Answer)
 }
 
 func TestWildcardServerAnswersFromTheAddressThatWasAsked(t *testing.T) {

@@ -13,9 +13,12 @@ import (
 type Server struct{ conn *net.UDPConn }
 
 // Listen binds addr. A zero IP address means every address, and port 0 any free one.
-func Listen(addr netip.AddrPort) (*Server, error) {
+func Listen(addr netip.AddrPort) (*Server, error) { return ListenOn("udp", addr) }
+
+// ListenOn is Listen for "udp", "udp4" or "udp6".
+func ListenOn(network string, addr netip.AddrPort) (*Server, error) {
 	config := net.ListenConfig{Control: sys.ReportDestinations}
-	conn, err := config.ListenPacket(context.Background(), "udp", net.UDPAddrFromAddrPort(addr).String())
+	conn, err := config.ListenPacket(context.Background(), network, net.UDPAddrFromAddrPort(addr).String())
 	if err != nil {
 		return nil, err
 	}
@@ -46,7 +49,7 @@ func (s *Server) Serve(answer func(q Question, local netip.Addr) (Answer, error)
 		// A dialer's socket takes an answer only from the address that it asked.
 		local, source := sys.ReplyFrom(control[:controlSize])
 		reply := message{kind: kindFound, nonce: query.nonce}
-		if reply.Answer, err = answer(Question{query.Link, query.GID}, local); err != nil {
+		if reply.Answer, err = answer(Question{query.Link, query.GID, from.Addr().Unmap()}, local); err != nil {
 			reply = message{kind: kindRefused, nonce: query.nonce, reason: err.Error()}
 		}
 		sys.SendOrLose(s.conn, reply.encode(), source, from)

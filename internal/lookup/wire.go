@@ -10,6 +10,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"net/netip"
 	"strings"
 )
 
@@ -20,6 +21,8 @@ const (
 	// QuerySize is the size of a query, which is padded so that no answer is larger.
 	QuerySize  = 256
 	headerSize = 40
+	// MaxTicket caps Answer.Ticket.
+	MaxTicket = 64
 
 	offVersion = 4
 	offKind    = 5
@@ -55,6 +58,8 @@ const (
 type Question struct {
 	Link Link
 	GID  [16]byte
+	// From is the query's source address. The server sets it, and it is not on the wire.
+	From netip.Addr
 }
 
 // Answer is where a listener takes requests.
@@ -65,6 +70,9 @@ type Answer struct {
 	// QPN is the handshake QP's number, and Port the listener's port on that QP.
 	QPN  uint32
 	Port uint16
+	// Ticket is opaque to the dialer. Package rdmanet sends it back as its
+	// request's private data. It has MaxTicket bytes at most.
+	Ticket string
 }
 
 // Refusal is the answer of a listener that cannot serve the dialer by RDMA.
@@ -96,6 +104,9 @@ func (m *message) encode() []byte {
 	if m.kind == kindQuery {
 		return b[:QuerySize]
 	}
+	if m.kind == kindFound {
+		return append(b, m.Ticket...)
+	}
 	if room := QuerySize - headerSize; len(m.reason) > room {
 		return append(b, strings.ToValidUTF8(m.reason[:room], "")...)
 	}
@@ -123,6 +134,7 @@ func decode(b []byte) (m message, err error) {
 	case m.kind == kindFound:
 		m.QPN = binary.BigEndian.Uint32(b[offQPN:])
 		m.LID, m.Port = binary.BigEndian.Uint16(b[offLID:]), binary.BigEndian.Uint16(b[offPort:])
+		m.Ticket = string(b[headerSize:min(len(b), headerSize+MaxTicket)])
 		err = m.check()
 	default:
 		err = fmt.Errorf("its kind is %d", m.kind)

@@ -22,7 +22,8 @@ type port struct {
 
 // DeviceFor returns the usable device, and its port, that the route to address
 // leaves by. If no device has that route's address, as for loopback or a
-// management network, it returns the only one that can serve.
+// management network, it returns the only one that can serve. Where several can,
+// it returns the first of them along with an error.
 func DeviceFor(ctx context.Context, address string, cfg *uverbs.Config) (name string, number int, err error) {
 	addrs, err := ResolveDial(ctx, address)
 	if err != nil {
@@ -45,13 +46,14 @@ func DeviceFor(ctx context.Context, address string, cfg *uverbs.Config) (name st
 		if chosen, err = choosePort(ports, sources, address); err == nil {
 			return chosen.device, chosen.number, nil
 		}
+		name, number = chosen.device, chosen.number
 	}
 	for _, p := range ports {
 		if !p.active {
 			reasons = append(reasons, portDown(p.device, p.number))
 		}
 	}
-	return "", 0, errors.Join(err, errors.Join(reasons...))
+	return name, number, errors.Join(err, errors.Join(reasons...))
 }
 
 // survey returns the ports of the usable devices, and why each other one is not.
@@ -112,7 +114,7 @@ func choosePort(ports []port, sources []netip.Addr, address string) (port, error
 		}
 	}
 	if len(rivals) > 1 {
-		return port{}, fmt.Errorf("the route to %s leaves from %v, on an interface with no usable RDMA device; "+
+		return chosen, fmt.Errorf("the route to %s leaves from %v, on an interface with no usable RDMA device; "+
 			"use an address on a device's network, or name one of %s: %w",
 			address, sources[0], strings.Join(rivals, ", "), os.ErrInvalid)
 	}

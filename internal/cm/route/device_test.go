@@ -45,7 +45,7 @@ func TestTheRightPortIsChosen(t *testing.T) {
 			p, err := choosePort(c.ports, sources, "peer:1")
 			if got := fmt.Sprintf("%s/%d", p.device, p.number); err == nil && got != c.want {
 				t.Errorf("chose %s, want %s", got, c.want)
-			} else if err != nil && !strings.Contains(err.Error(), c.want) {
+			} else if err != nil && (!strings.Contains(err.Error(), c.want) || p.device != "a") {
 				t.Errorf("got %v, want %s", err, c.want)
 			}
 		})
