@@ -42,7 +42,7 @@ func (a *adapter) DialPrepared(ctx context.Context, p *rc.Prepared, address stri
 }
 
 func (a *adapter) DialStream(ctx context.Context, address string, cfg *rc.StreamConfig) (net.Conn, error) {
-	conn, err := DialStream(ctx, a, address, nil, cfg)
+	conn, err := DialStream(ctx, a, cfg, requestTo(address))
 	if err != nil {
 		return nil, netError("dial", a.manager.describe(err, "dial ", address))
 	}
@@ -50,11 +50,22 @@ func (a *adapter) DialStream(ctx context.Context, address string, cfg *rc.Stream
 }
 
 func (a *adapter) dial(ctx context.Context, prepare preparer, address string, privateData []byte) (*rc.Endpoint, error) {
-	ep, err := run(ctx, a, func(ctx context.Context) (*rc.Endpoint, error) { return a.dialRC(ctx, prepare, address, privateData) })
+	ep, err := run(ctx, a, func(ctx context.Context) (*rc.Endpoint, error) {
+		return a.dialRC(ctx, prepare, requestTo(address), privateData)
+	})
 	return ep, a.manager.describe(err, "dial ", address)
 }
 
-func (a *adapter) dialRC(ctx context.Context, prepare preparer, address string, privateData []byte) (*rc.Endpoint, error) {
+// Requester sends a request by calling Transport.Dial.
+type Requester func(ctx context.Context, t Transport, local Offer) (Handshake, error)
+
+func requestTo(address string) Requester {
+	return func(ctx context.Context, t Transport, local Offer) (Handshake, error) {
+		return t.Dial(ctx, address, local)
+	}
+}
+
+func (a *adapter) dialRC(ctx context.Context, prepare preparer, request Requester, privateData []byte) (*rc.Endpoint, error) {
 	if err := checkPrivateData(privateData, a.manager.RequestData); err != nil {
 		return nil, err
 	}
@@ -63,7 +74,7 @@ func (a *adapter) dialRC(ctx context.Context, prepare preparer, address string, 
 		return nil, err
 	}
 	local := offerRC(p, privateData)
-	h, err := a.transport.Dial(ctx, address, local)
+	h, err := request(ctx, a.transport, local)
 	if err != nil {
 		a.cleanUp(ctx, noPeer, func() { closePrepared(p) })
 		return nil, err

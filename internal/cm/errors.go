@@ -21,8 +21,11 @@ func (m *Manager) describe(err error, tried string, on ...any) error {
 // netError puts err where package net would: in a *net.OpError, whose Timeout
 // method tells the truth.
 func netError(op string, err error) error {
-	return &net.OpError{Op: op, Net: "rdma", Err: timeoutCause{err}}
+	return &net.OpError{Op: op, Net: "rdma", Err: WithTimeout(err)}
 }
+
+// WithTimeout returns err in the form that a net.OpError needs.
+func WithTimeout(err error) error { return timeoutCause{err} }
 
 // timeoutCause has the method that a net.OpError looks for without unwrapping.
 type timeoutCause struct{ error }

@@ -43,11 +43,11 @@ func ListenUnlisted(on manager.Adapter, cfg *rc.StreamConfig, filter func(Unlist
 	return l, nil
 }
 
-// DialStream is the adapter's DialStream with private data, and with bare errors.
-func DialStream(ctx context.Context, on manager.Adapter, address string, privateData []byte, cfg *rc.StreamConfig) (*rc.Conn, error) {
+// DialStream is the adapter's DialStream with a request of the caller's making, and with bare errors.
+func DialStream(ctx context.Context, on manager.Adapter, cfg *rc.StreamConfig, request Requester) (*rc.Conn, error) {
 	a := on.(*adapter)
 	return run(ctx, a, func(ctx context.Context) (*rc.Conn, error) {
-		ep, err := a.dialRC(ctx, preparing(a, (*adapter).prepareStream, cfg), address, privateData)
+		ep, err := a.dialRC(ctx, preparing(a, (*adapter).prepareStream, cfg), request, nil)
 		if err != nil {
 			return nil, err
 		}
