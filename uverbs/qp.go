@@ -69,7 +69,7 @@ type QP struct {
 	caps           QPCaps
 	ops            provider.OpSet
 	maxMessage     uint64
-	rings          provider.QP // for Modify
+	rings          provider.QP
 	sendCQ, recvCQ *CQ
 	srq            *SRQ
 	onEvent        func(Event)

@@ -60,5 +60,5 @@ func (qp *QP) postRecv(requests []RecvRequest) error {
 	if err := checkRecvs(requests, qp.caps.RecvSGEs); err != nil {
 		return err
 	}
-	return qp.path().PostRecv(provider.Recvs(requests))
+	return qp.rings.PostRecv(provider.Recvs(requests))
 }

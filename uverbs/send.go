@@ -136,7 +136,7 @@ func (qp *QP) postSend(requests []SendRequest) error {
 			return fmt.Errorf("request %d: %w", i, err)
 		}
 	}
-	err := qp.path().PostSend(provider.Sends(requests))
+	err := qp.rings.PostSend(provider.Sends(requests))
 	if err == provider.ErrNeverSignaled {
 		return fmt.Errorf("%w: %w", ErrQueueFull, err)
 	}

@@ -3,7 +3,6 @@ package verbs
 import (
 	"net"
 	"runtime"
-	"sync"
 	"sync/atomic"
 
 	"github.com/purerdma/purerdma/internal/provider"
@@ -16,7 +15,7 @@ import (
 // Lock order: the lane with the lower id, the other lane of the same QP, an SRQ,
 // sleepers.mu.
 type Lane struct {
-	sync.Mutex
+	laneLock
 
 	device *Device
 	id     uint64

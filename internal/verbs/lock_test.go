@@ -1,0 +1,59 @@
+package verbs
+
+import (
+	"runtime"
+	"sync"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+)
+
+// Each lock is new, so that the change to its mutex happens under contention many times.
+func TestALaneLockExcludes(t *testing.T) {
+	const goroutines, turns = 4, 50
+	for range 500 {
+		var lock laneLock
+		var all sync.WaitGroup
+		count := 0
+		for range goroutines {
+			all.Go(func() {
+				for turn := range turns {
+					lock.Lock()
+					before := count
+					if turn == turns/2 {
+						runtime.Gosched()
+					}
+					count = before + 1
+					lock.Unlock()
+				}
+			})
+		}
+		all.Wait()
+		require.Equal(t, goroutines*turns, count)
+	}
+}
+
+func TestALaneLockBecomesAMutexOnlyWhenAGoroutineWaits(t *testing.T) {
+	var lock laneLock
+	lock.Lock()
+	lock.Unlock() //nolint:staticcheck // an empty section is the point
+	lock.Lock()
+	require.False(t, lock.usesMu.Load())
+
+	entered := make(chan bool)
+	go func() {
+		lock.Lock()
+		defer lock.Unlock()
+		entered <- lock.usesMu.Load()
+	}()
+	for !lock.contended.Load() {
+		runtime.Gosched()
+	}
+	select {
+	case <-entered:
+		t.Fatal("two goroutines hold the lock")
+	default:
+	}
+	lock.Unlock()
+	require.True(t, <-entered)
+}
