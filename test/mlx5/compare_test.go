@@ -118,7 +118,7 @@ func TestProviderEqualsLibmlx5(t *testing.T) {
 		t.Run(v.name, func(t *testing.T) {
 			t.Parallel()
 			for n := range seeds {
-				plan := plan{Seed: uint64(n*len(variants) + i), Rounds: v.rounds}
+				plan := plan{Seed: uint64(n*len(variants) + i), Rounds: v.rounds, Extras: v.rounds == fullRounds}
 				t.Log("seed", plan.Seed)
 				reference := v.reference(t, plan)
 				v.requireSame(t, reference, v.run(t, plan, v.provider(self), v.provider(self)))

@@ -47,13 +47,9 @@ var ignoredAttributes = map[string]string{
 	"Vector":           "the caller of libibverbs chooses it, and package uverbs takes each in turn",
 	"Resp.AsyncEvents": "the library reads every asynchronous event, and the C interpreter reads none",
 	"Handle":           uarHandles, "Resp.Handle": uarHandles, "PD": uarHandles, "SendCQ": uarHandles, "RecvCQ": uarHandles, "SRQ": uarHandles,
-	"MaxWR": srqSize, "Resp.MaxWR": srqSize,
 }
 
-const (
-	uarHandles = "UARs take handles too, and libmlx5 allocates some before it needs them"
-	srqSize    = "libmlx5 doubles an SRQ's ring, for entries that wait on a page fault"
-)
+const uarHandles = "UARs take handles too, and libmlx5 allocates some before it needs them"
 
 // The device's opcodes whose WQEs have bytes without meaning, and those that have a remote address.
 const (

@@ -33,6 +33,7 @@ type path struct {
 	port                                           int
 	gidHigh, gidLow                                uint64
 	gidIndex, lid, hops, trafficClass, flow, level int
+	pathBits, rate                                 int
 }
 
 // create makes the QP with random sizes, and at least the given depth.
@@ -65,8 +66,9 @@ func (e *endpoint) connect() {
 	for _, e := range e.both() {
 		e.path = path{port: p.port, lid: int(e.peer.port.LID), level: p.random.IntN(8), hops: p.between(1, 255)}
 		if e.port.LID != 0 {
-			e.path.level = p.random.IntN(16)
+			e.path.level, e.path.pathBits = p.random.IntN(16), p.random.IntN(128)
 		}
+		e.path.rate = pick(p, 0, p.between(2, 22))
 		if global {
 			gid := e.peer.do("gid", p.port, gidIndex)
 			e.path.gidHigh, e.path.gidLow, e.path.gidIndex = gid[0], gid[1], gidIndex

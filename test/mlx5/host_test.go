@@ -153,7 +153,10 @@ func (p *program) sync() (events []model.Event) {
 	return events
 }
 
-// A completion has the fields that an interpreter answers with.
+// An interpreter answers with a completion's fields, and then its path bits and its
+// vendor's error. A program does not predict those two.
+const answerFields = 13
+
 type completion struct {
 	id, status, qpn, op, flags, length, imm, invalidated, sourceQPN, sourceLID, level uint64
 }
@@ -161,7 +164,7 @@ type completion struct {
 // check holds the completions in an answer against those that are wanted, and
 // returns their number. It zeroes the fields that the verbs leave undefined.
 func (h *host) check(answer []uint64) (count int) {
-	for f := answer; len(f) > 0; f = f[11:] {
+	for f := answer; len(f) > 0; f = f[answerFields:] {
 		want, wanted := h.want[f[0]]
 		expect(wanted, "completion %v is not wanted", f[:11])
 		delete(h.want, f[0])
@@ -175,13 +178,15 @@ func (h *host) check(answer []uint64) (count int) {
 			f[7] = 0
 		}
 		if want.sourceQPN == 0 { // not a datagram
-			clear(f[8:11])
+			clear(f[8:12])
 		}
 		if h.port.LID == 0 { // RoCE
-			clear(f[9:11])
+			clear(f[9:12])
 		}
 		if want.status != 0 {
-			clear(f[3:11])
+			clear(f[3:12])
+		} else {
+			f[12] = 0
 		}
 		got := completion{f[0], f[1], f[2], f[3], f[4], f[5], f[6], f[7], f[8], f[9], f[10]}
 		expect(got == want, "completion %+v should be %+v", got, want)

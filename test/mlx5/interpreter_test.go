@@ -229,6 +229,7 @@ func (in *interpreter) path() uverbs.Path {
 	binary.BigEndian.PutUint64(path.GID[8:], in.next())
 	path.GIDIndex, path.LID, path.HopLimit = in.int(), uint16(in.next()), uint8(in.next())
 	path.TrafficClass, path.FlowLabel, path.ServiceLevel = uint8(in.next()), in.uint32(), uint8(in.next())
+	path.PathBits, path.StaticRate = uint8(in.next()), uint8(in.next())
 	return path
 }
 
@@ -319,7 +320,8 @@ func (in *interpreter) sleep(cq *uverbs.CQ, mode uverbs.WaitMode) {
 func completionFields(completions []uverbs.Completion) (fields []uint64) {
 	for _, c := range completions {
 		fields = append(fields, c.ID, uint64(c.Status), uint64(c.QPN), uint64(c.Op), uint64(c.Flags), uint64(c.Length),
-			uint64(c.Imm), uint64(c.InvalidatedKey), uint64(c.SourceQPN), uint64(c.SourceLID), uint64(c.ServiceLevel))
+			uint64(c.Imm), uint64(c.InvalidatedKey), uint64(c.SourceQPN), uint64(c.SourceLID), uint64(c.ServiceLevel),
+			uint64(c.PathBits), uint64(c.VendorError))
 	}
 	return fields
 }

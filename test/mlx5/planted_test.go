@@ -103,7 +103,7 @@ func buildWithBugs(t *testing.T) (binary string) {
 
 func TestTheComparisonFindsPlantedBugs(t *testing.T) {
 	t.Parallel()
-	plan := plan{Seed: 3, Rounds: fewRounds}
+	plan := plan{Seed: 4, Rounds: fewRounds}
 	libmlx5 := roce.reference(t, plan)
 	require.Subset(t, covered(libmlx5), []string{"inline data across the end", "opcode 0x11", "arming 1"})
 	reference := roce.canonical(libmlx5)

@@ -5,6 +5,7 @@ import (
 	"math/rand/v2"
 	"net"
 	"os"
+	"slices"
 
 	"github.com/purerdma/purerdma/test/fixture/model"
 	"github.com/purerdma/purerdma/test/internal/connectx"
@@ -23,7 +24,9 @@ type plan struct {
 	Seed   uint64
 	Rounds int
 	// Wrap starts the counters of one pair of QPs just below 65,536.
-	Wrap         bool
+	Wrap bool
+	// Extras adds what random rounds would not cover: each static rate.
+	Extras       bool
 	Interpreters [2][]string
 }
 
@@ -96,11 +99,13 @@ func runProgram(plan plan) (t transcript) {
 				e.wakePeer(p.oneIn(2))
 			}
 		case round%16 == 11:
-			p.reliable().writeInline()
-			p.reliable().writeInline()
+			p.reliable().writeInline(round / 16)
 		default:
 			e.exchange()
 		}
+	}
+	if plan.Extras {
+		p.useEveryRate()
 	}
 	p.finish()
 	return t
@@ -192,13 +197,27 @@ func (e *endpoint) exchange() {
 	}
 }
 
-// writeInline posts lone WQEs of several blocks, some of which cross the ring's end.
-func (e *endpoint) writeInline() {
+// writeInline goes round the ring in lone WQEs of several blocks, so that one most
+// likely crosses its end. On odd turns they are short enough for BlueFlame.
+func (e *endpoint) writeInline(turn int) {
 	p := e.program
-	for range 12 {
-		r, length := e.randomRequest(uverbs.OpWrite), pick(p, e.inline, p.between(1, min(e.inline, 220)))
+	if e.peer.inline > e.inline {
+		e = e.peer
+	}
+	for range 4 * e.sends.depth {
+		r, length := e.randomRequest(uverbs.OpWrite), min(e.inline, []int{e.inline, 156}[turn%2])
 		r.inline, r.local = true, []span{{p.between(0, constantSize-length), length}}
 		e.transfer(r)
+	}
+}
+
+// useEveryRate sends a datagram at each static rate.
+func (p *program) useEveryRate() {
+	e := p.endpoints[slices.IndexFunc(p.endpoints, func(e *endpoint) bool { return e.kind == uverbs.UD })]
+	for e.path.rate = range 25 {
+		e.do("close_ah", e.slot)
+		e.do("ah", e.slot, e.path)
+		e.transfer(e.randomRequest(uverbs.OpSend))
 	}
 }
 

@@ -12,7 +12,7 @@ import (
 const (
 	avQKey         = 0
 	avQPN          = 8
-	avLevel        = 12
+	avLevel        = 12 // below the rate
 	avPathBits     = 13
 	avLID          = 14 // the UDP source port on RoCE v2
 	avMAC          = 20
@@ -38,6 +38,7 @@ func (c *context) NewAH(pd abi.Handle, attr abi.AHAttr) (provider.AH, error) {
 		return ah, invalid("port %d needs a GID in every address", attr.Port)
 	}
 	v := ah.Vector[:]
+	v[avLevel] = rateCode(attr.StaticRate) << 4
 	if attr.IsGlobal != 0 {
 		route := uint32(attr.SGIDIndex)<<20 | attr.FlowLabel&flowLabelMask
 		if !link.roce {
@@ -48,11 +49,12 @@ func (c *context) NewAH(pd abi.Handle, attr abi.AHAttr) (provider.AH, error) {
 		copy(v[avGID:], attr.DGID[:])
 	}
 	if !link.roce {
-		v[avLevel], v[avPathBits] = attr.SL&0xf, attr.SrcPathBits&0x7f
+		v[avLevel] |= attr.SL & 0xf
+		v[avPathBits] = attr.SrcPathBits & 0x7f
 		binary.BigEndian.PutUint16(v[avLID:], attr.DLID)
 		return ah, nil
 	}
-	v[avLevel] = attr.SL & 7 << 1
+	v[avLevel] |= attr.SL & 7 << 1
 	overUDP, err := c.host.IsRoCEv2(int(attr.Port), int(attr.SGIDIndex))
 	if err != nil {
 		return ah, err
@@ -65,6 +67,20 @@ func (c *context) NewAH(pd abi.Handle, attr abi.AHAttr) (provider.AH, error) {
 	ah.InKernel = err == nil
 	copy(v[avMAC:], resp.DMAC[:])
 	return ah, err
+}
+
+// rateCode converts an enum ibv_rate. The device has codes for the enum's first nine
+// rates, up to 120 Gb/s. A later one becomes the next higher of those, or no limit.
+func rateCode(rate uint8) uint8 {
+	const first, last, offset = 2, 10, 5
+	const to20, to30, to60, to120 = 6, 4, 8, 10
+	if rate > last { // 14, 25, 28, 50, 56, 100 and 112 Gb/s
+		rate = map[uint8]uint8{11: to20, 15: to30, 19: to30, 20: to60, 12: to60, 16: to120, 13: to120}[rate]
+	}
+	if rate < first {
+		return 0
+	}
+	return rate + offset
 }
 
 // sourcePort folds a flow label into a UDP port as the kernel does. Without a

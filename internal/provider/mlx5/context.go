@@ -23,6 +23,9 @@ const blueFlameVariable = "PURERDMA_BLUEFLAME"
 // endpointInline makes an inline write exactly the 256 bytes that BlueFlame takes.
 const endpointInline = 220
 
+// linePair is two cache lines, which some CPUs fetch together.
+const linePair = 128
+
 type context struct {
 	conn       *abi.Conn
 	host       provider.Host
@@ -86,7 +89,7 @@ func wantsBlueFlame(setting string) (bool, error) {
 
 func (c *context) start(resp *contextResp, blueFlame bool) error {
 	c.limits = limitsOf(resp)
-	c.recordSize = int(powerOfTwo(uint64(min(max(resp.CacheLineSize, 64), uarSize))))
+	c.recordSize = int(powerOfTwo(uint64(min(max(resp.CacheLineSize, linePair), uarSize))))
 	if resp.CQEVersion == 0 {
 		c.userIndex = noUserIndex
 	}

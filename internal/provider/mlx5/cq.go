@@ -94,16 +94,25 @@ func cqEntries(size uint32) (uint64, error) {
 	return powerOfTwo(uint64(max(size, 1)) + 1), nil
 }
 
-func (c *context) NewCQ(init abi.CQInit) (provider.CQ, abi.CQInfo, error) {
-	entries, err := cqEntries(init.Size)
+// layOutCQ returns a CQ that the kernel does not know yet.
+func (c *context) layOutCQ(size uint32) (*cq, error) {
+	entries, err := cqEntries(size)
 	if err != nil {
-		return nil, abi.CQInfo{}, err
+		return nil, err
 	}
 	memory, err := c.newQueueMemory(entries * cqeSize)
 	if err != nil {
+		return nil, err
+	}
+	return &cq{ring: newCQRing(memory.ring, entries), record: memory.counters(), qps: map[uint32]*qp{}, ctx: c, memory: memory}, nil
+}
+
+func (c *context) NewCQ(init abi.CQInit) (provider.CQ, abi.CQInfo, error) {
+	q, err := c.layOutCQ(init.Size)
+	if err != nil {
 		return nil, abi.CQInfo{}, err
 	}
-	q := &cq{ring: newCQRing(memory.ring, entries), record: memory.counters(), qps: map[uint32]*qp{}, ctx: c, memory: memory}
+	memory := q.memory
 	req, resp := cqReq{BufAddr: memory.ring.address(), DBAddr: memory.record.address(), CQESize: cqeSize}, cqResp{}
 	if !c.uars.static {
 		req.Flags, req.UARPageIndex = cqFlagUARPage, uint16(c.uars.plain.uar)

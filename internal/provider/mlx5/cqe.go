@@ -63,6 +63,13 @@ func (e *cqe) isRecv() bool {
 	return e.kind()-kindRecvWriteImm <= kindRecvInvalidate-kindRecvWriteImm || e.kind() == kindRecvError
 }
 
+// The syndromes of a receive that the device gave back to an SRQ.
+const syndromeAborted, vendorPageFault = 0x22, 0x93
+
+func (e *cqe) isPageFault() bool {
+	return e.kind() == kindRecvError && e.Syndrome == syndromeAborted && e.VendorSyndrome == vendorPageFault
+}
+
 // statusGeneral is IB_WC_GENERAL_ERR.
 const statusGeneral provider.Status = 21
 

@@ -54,6 +54,8 @@ func TestCQEsAndAddressesMatchLibmlx5(t *testing.T) {
 		at(unsafe.Offsetof(e.VendorSyndrome), "mlx5_err_cqe", "vendor_err_synd"),
 		at(unsafe.Offsetof(e.Syndrome), "mlx5_err_cqe", "syndrome"),
 		at(avPathBits, "mlx5_wqe_av", "fl_mlid"),
+		abitest.Const(syndromeAborted, "MLX5_CQE_SYNDROME_REMOTE_ABORTED_ERR"),
+		abitest.Const(vendorPageFault, "MLX5_CQE_VENDOR_SYNDROME_ODP_PFAULT"),
 		abitest.Const(linkLayerEthernet, "IBV_LINK_LAYER_ETHERNET"),
 		abitest.Const(qpMaskPort, "IBV_QP_PORT"),
 		abitest.Const(statusGeneral, "IBV_WC_GENERAL_ERR"),

@@ -110,7 +110,7 @@ func (m *memory) release() {
 // queueMemory is what the device shares with the provider for one queue.
 type queueMemory struct{ ring, record piece }
 
-// newQueueMemory gives the record a cache line of its own.
+// newQueueMemory gives the record cache lines of its own.
 func (c *context) newQueueMemory(ringSize uint64) (queueMemory, error) {
 	ring, err := c.memory.getRing(ringSize)
 	if err != nil {

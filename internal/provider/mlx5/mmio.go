@@ -17,9 +17,6 @@ var errArchitecture error
 //go:noescape
 func publish(record *uint32, value uint32)
 
-// acquire orders earlier loads before later ones.
-func acquire()
-
 // consume stores value in a doorbell record, after all earlier loads and stores.
 //
 //go:noescape

@@ -10,11 +10,6 @@ TEXT ·publish(SB), NOSPLIT, $0-12
 	MOVL BX, (AX)
 	RET
 
-// func acquire()
-TEXT ·acquire(SB), NOSPLIT, $0-0
-	LFENCE
-	RET
-
 // func consume(record *uint32, value uint32)
 TEXT ·consume(SB), NOSPLIT, $0-12
 	MOVQ record+0(FP), AX

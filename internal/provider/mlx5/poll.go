@@ -1,75 +1,89 @@
 package mlx5
 
-import "github.com/purerdma/purerdma/internal/provider"
+import (
+	"sync/atomic"
+
+	"github.com/purerdma/purerdma/internal/provider"
+)
 
 // Poll drops an entry that matches no outstanding request of a QP on this CQ.
-func (c *cq) Poll(dst []provider.Completion) int {
-	n := 0
-	for {
-		// Finding the entries first lets one barrier serve them all.
-		want := len(dst) - n
-		found := c.ring.filled(c.consumer, want)
-		if found == 0 {
-			return n
+func (c *cq) Poll(dst []provider.Completion) (n int) {
+	first := c.consumer
+	for n < len(dst) {
+		e := c.ring.at(c.consumer)
+		if !c.ring.isFilled(c.consumer, atomic.LoadUint32(&e.Last)) {
+			break
 		}
 		acquire()
-		for range found {
-			if c.complete(c.ring.at(c.consumer), &dst[n]) {
+		c.consumer++
+		q := c.recent
+		if q == nil || q.number != e.qpn() {
+			q = c.find(e.qpn())
+			if q == nil {
+				continue
+			}
+		}
+		// The two most common entries need no call.
+		switch kind, out := e.kind(), &dst[n]; {
+		case kind == kindSend && q.sends == c:
+			if slot := q.send.complete(e.counter()); slot != nil {
+				*out = provider.Completion{}
+				out.ID, out.QPN, out.Op = slot.id, q.number, provider.CompletionOp(slot.op)
+				out.Flags, out.Length = provider.CompletionFlags(slot.flags), int(slot.length)
 				n++
 			}
-			c.consumer++
-		}
-		c.publishConsumer()
-		if n == len(dst) || found < want {
-			return n
+		case kind == kindRecv && q.plainRecvs == c:
+			if id, posted := q.recv.complete(); posted {
+				*out = provider.Completion{}
+				out.ID, out.QPN, out.Op, out.Length = id, q.number, provider.CompletedRecv, int(be32(e.Length))
+				n++
+			}
+		case c.complete(q, e, out):
+			n++
 		}
 	}
+	if c.consumer != first {
+		c.publishConsumer()
+	}
+	return n
 }
 
-// complete ends the request that e names and describes it in out, or reports false.
-func (c *cq) complete(e *cqe, out *provider.Completion) bool {
-	number := e.qpn()
-	q := c.recent
-	if q == nil || q.number != number {
-		q = c.qps[number]
-		if q == nil {
-			return false
-		}
-		c.recent = q
-	}
+//go:noinline
+func (c *cq) find(number uint32) *qp {
+	c.recent = c.qps[number]
+	return c.recent
+}
+
+// complete ends the receive or the failed send that e names and describes it in out,
+// or reports false.
+func (c *cq) complete(q *qp, e *cqe, out *provider.Completion) bool {
 	kind := e.kind()
-	if kind == kindSend || kind == kindSendError {
-		if q.sends != c {
-			return false
-		}
+	if kind == kindSendError && q.sends == c {
 		slot := q.send.complete(e.counter())
-		if slot == nil {
-			return false
-		}
-		*out = provider.Completion{}
-		out.ID, out.QPN, out.Op = slot.id, number, provider.CompletionOp(slot.op)
-		if kind == kindSendError {
+		if slot != nil {
+			*out = provider.Completion{ID: slot.id, QPN: q.number, Op: provider.CompletionOp(slot.op)}
 			e.describeError(out)
-		} else {
-			out.Flags, out.Length = provider.CompletionFlags(slot.flags), int(slot.length)
 		}
-		return true
+		return slot != nil
 	}
 	if !e.isRecv() || q.recvs != c {
 		return false
 	}
 	var id uint64
 	var posted bool
-	if q.shared == nil {
+	switch {
+	case q.shared == nil:
 		id, posted = q.recv.complete()
-	} else {
+	case e.isPageFault():
+		q.shared.repost(e.counter())
+	default:
 		id, posted = q.shared.complete(e.counter())
 	}
 	if !posted {
 		return false
 	}
 	*out = provider.Completion{}
-	out.ID, out.QPN, out.Op = id, number, provider.CompletedRecv
+	out.ID, out.QPN, out.Op = id, q.number, provider.CompletedRecv
 	switch kind {
 	case kindRecv:
 	case kindRecvError:

@@ -17,35 +17,33 @@ type qp struct {
 	number       uint32
 	datagram     bool
 	sends, recvs *cq
-	shared       *srq
+	// plainRecvs is recvs if the QP is connected and has no SRQ, and else nil.
+	plainRecvs *cq
+	shared     *srq
 	// roce follows the QP's port. Modify sets it without a lane lock.
 	roce atomic.Bool
 
+	recv recvQueue // guarded by the lane of recvs
+
+	// These are seldom used, and keep the next QP off the cache lines of this one.
 	ctx    *context
 	handle abi.Handle
 	memory queueMemory
-
-	recv recvQueue // guarded by the lane of recvs
 }
 
-func (c *context) NewQP(init provider.QPInit) (provider.QP, abi.QPInfo, error) {
-	shape, err := c.limits.shapeOf(init.QPInit)
+// layOutQP returns a QP that has no number and no register yet.
+func (c *context) layOutQP(init provider.QPInit, shape shape) (*qp, error) {
+	memory, err := c.newQueueMemory(shape.recvBytes() + shape.sendBlocks*blockSize)
 	if err != nil {
-		return nil, abi.QPInfo{}, err
+		return nil, err
 	}
-	q := &qp{ctx: c, datagram: init.Type == qpTypeUD, sends: init.Sends.(*cq), recvs: init.Recvs.(*cq)}
+	q := &qp{ctx: c, datagram: init.Type == qpTypeUD, sends: init.Sends.(*cq), recvs: init.Recvs.(*cq), memory: memory}
 	if init.HasSRQ {
 		q.shared = init.Shared.(*srq)
+	} else if !q.datagram {
+		q.plainRecvs = q.recvs
 	}
-	q.memory, err = c.newQueueMemory(shape.recvBytes() + shape.sendBlocks*blockSize)
-	if err != nil {
-		return nil, abi.QPInfo{}, err
-	}
-	info, err := q.create(init.QPInit, shape)
-	if err != nil {
-		return nil, abi.QPInfo{}, err
-	}
-	ring, counters := q.memory.ring.pointer(), q.memory.counters()
+	ring, counters := memory.ring.pointer(), memory.counters()
 	q.recv = recvQueue{
 		ring: ring, record: &counters[0], stride: uintptr(shape.recvStride), ids: make([]uint64, shape.RecvWR),
 	}
@@ -54,6 +52,22 @@ func (c *context) NewQP(init provider.QPInit) (provider.QP, abi.QPInfo, error) {
 	s.record, s.depth, s.slots = &counters[1], shape.SendWR, make([]sendSlot, shape.sendBlocks)
 	if init.SignalAll {
 		s.always = provider.SendSignaled
+	}
+	return q, nil
+}
+
+func (c *context) NewQP(init provider.QPInit) (provider.QP, abi.QPInfo, error) {
+	shape, err := c.limits.shapeOf(init.QPInit)
+	if err != nil {
+		return nil, abi.QPInfo{}, err
+	}
+	q, err := c.layOutQP(init, shape)
+	if err != nil {
+		return nil, abi.QPInfo{}, err
+	}
+	info, err := q.create(init.QPInit, shape)
+	if err != nil {
+		return nil, abi.QPInfo{}, err
 	}
 	return q, info, nil
 }

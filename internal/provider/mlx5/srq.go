@@ -16,7 +16,7 @@ const linkOffset = 2
 // follows a list of entries. The list's last entry is never posted: it is where
 // the next completed one is linked.
 type srq struct {
-	lock    *sync.Mutex // guards the fields down to counter
+	lock    *sync.Mutex // guards the fields down to lastResting
 	ring    unsafe.Pointer
 	record  *uint32
 	stride  uintptr
@@ -25,6 +25,9 @@ type srq struct {
 	head, tail uint16
 	free       int
 	counter    uint16
+	// The ring's second half starts as a list of entries that rest; see repost. The
+	// two are equal if the device has no room for that.
+	firstResting, lastResting uint16
 
 	ctx    *context
 	handle abi.Handle
@@ -37,41 +40,72 @@ type srqEntry struct {
 	posted bool
 }
 
-func (c *context) NewSRQ(init abi.SRQInit, lock *sync.Mutex) (provider.SRQ, abi.SRQInfo, error) {
+// layOutSRQ returns an SRQ that the kernel does not know yet.
+func (c *context) layOutSRQ(init abi.SRQInit, lock *sync.Mutex) (*srq, error) {
 	// The kernel derives the ring's size from the request, and rounds alike.
-	count := powerOfTwo(uint64(init.MaxWR) + 1)
+	usable := powerOfTwo(uint64(max(init.MaxWR, 1)) + 1)
 	stride := powerOfTwo((1 + uint64(max(init.MaxSGE, 1))) * segmentSize)
-	if count > c.limits.srqs || stride > c.limits.recvWQE {
-		return nil, abi.SRQInfo{}, invalid("%d receives of %d SGEs, and the device takes %d of %d",
+	if usable > c.limits.srqs || stride > c.limits.recvWQE {
+		return nil, invalid("%d receives of %d SGEs, and the device takes %d of %d",
 			init.MaxWR, init.MaxSGE, c.limits.srqs-1, c.limits.recvWQE/segmentSize-1)
 	}
+	count := min(2*usable, c.limits.srqs)
 	memory, err := c.newQueueMemory(count * stride)
 	if err != nil {
-		return nil, abi.SRQInfo{}, err
+		return nil, err
 	}
 	s := &srq{
 		lock: lock, ring: memory.ring.pointer(), record: &memory.counters()[0], stride: uintptr(stride),
 		entries: make([]srqEntry, count), ctx: c, memory: memory,
 	}
-	for index := uint64(1); index < count; index++ {
-		s.link(uint16(index))
+	for index := uint64(1); index < usable; index++ {
+		s.recycle(uint16(index))
 	}
-	init.MaxWR, init.MaxSGE = uint32(count-1), uint32(stride/segmentSize-1)
-	req, resp := srqReq{BufAddr: memory.ring.address(), DBAddr: memory.record.address()}, srqResp{}
+	s.firstResting, s.lastResting = uint16(usable), uint16(usable)
+	for index := usable + 1; index < count; index++ {
+		s.link(&s.lastResting, uint16(index))
+	}
+	return s, nil
+}
+
+func (c *context) NewSRQ(init abi.SRQInit, lock *sync.Mutex) (provider.SRQ, abi.SRQInfo, error) {
+	s, err := c.layOutSRQ(init, lock)
+	if err != nil {
+		return nil, abi.SRQInfo{}, err
+	}
+	init.MaxWR, init.MaxSGE = uint32(len(s.entries)-1), uint32(s.stride/segmentSize-1)
+	req, resp := srqReq{BufAddr: s.memory.ring.address(), DBAddr: s.memory.record.address()}, srqResp{}
 	info, err := c.conn.CreateSRQ(init, abi.DriverData{In: abi.Bytes(&req), Out: abi.Bytes(&resp)})
 	if err != nil {
-		c.free(memory)
-		return nil, abi.SRQInfo{}, explainPin(err, memory.ring)
+		c.free(s.memory)
+		return nil, abi.SRQInfo{}, explainPin(err, s.memory.ring)
 	}
-	s.handle, info.MaxWR, info.MaxSGE = info.Handle, init.MaxWR, init.MaxSGE
+	s.handle, info.MaxWR, info.MaxSGE = info.Handle, uint32(s.free), init.MaxSGE
 	return s, info, nil
 }
 
-// link appends an entry to the list.
-func (s *srq) link(index uint16) {
-	*(*uint16)(unsafe.Add(s.ring, uintptr(s.tail)*s.stride+linkOffset)) = bits.ReverseBytes16(index)
-	s.entries[s.tail].next, s.tail = index, index
+// link appends an entry to the list that ends at *last.
+func (s *srq) link(last *uint16, index uint16) {
+	*(*uint16)(unsafe.Add(s.ring, uintptr(*last)*s.stride+linkOffset)) = bits.ReverseBytes16(index)
+	s.entries[*last].next, *last = index, index
+}
+
+func (s *srq) recycle(index uint16) {
+	s.link(&s.tail, index)
 	s.free++
+}
+
+// buffers returns the address of the segments of an entry that follow its link.
+func (s *srq) buffers(index uint16) unsafe.Pointer {
+	return unsafe.Add(s.ring, uintptr(index)*s.stride+segmentSize)
+}
+
+// take marks the entry at head as posted.
+func (s *srq) take(id uint64) {
+	entry := &s.entries[s.head]
+	entry.id, entry.posted, s.head = id, true, entry.next
+	s.free--
+	s.counter++
 }
 
 func (s *srq) PostRecv(requests []provider.Recv) error {
@@ -79,12 +113,9 @@ func (s *srq) PostRecv(requests []provider.Recv) error {
 		return provider.ErrFull
 	}
 	for i := range requests {
-		entry := &s.entries[s.head]
-		putBuffers(unsafe.Add(s.ring, uintptr(s.head)*s.stride+segmentSize), s.stride-segmentSize, requests[i].SGEs)
-		entry.id, entry.posted, s.head = requests[i].ID, true, entry.next
+		putBuffers(s.buffers(s.head), s.stride-segmentSize, requests[i].SGEs)
+		s.take(requests[i].ID)
 	}
-	s.free -= len(requests)
-	s.counter += uint16(len(requests))
 	publish(s.record, be32(uint32(s.counter)))
 	return nil
 }
@@ -96,10 +127,32 @@ func (s *srq) complete(index uint16) (id uint64, ok bool) {
 	if int(index) < len(s.entries) && s.entries[index].posted {
 		id, ok = s.entries[index].id, true
 		s.entries[index].posted = false
-		s.link(index)
+		s.recycle(index)
 	}
 	s.lock.Unlock()
 	return id, ok
+}
+
+// repost posts a receive again that the device gave back because its memory, which
+// is registered on demand, had a page fault. The kernel reads the old entry to resolve
+// the fault, so that rests while an earlier one takes its place. It takes the SRQ's lock.
+func (s *srq) repost(index uint16) {
+	s.lock.Lock()
+	defer s.lock.Unlock()
+	if int(index) >= len(s.entries) || !s.entries[index].posted {
+		return
+	}
+	s.entries[index].posted = false
+	rested := index
+	if s.firstResting != s.lastResting {
+		s.link(&s.lastResting, index)
+		rested, s.firstResting = s.firstResting, s.entries[s.firstResting].next
+	}
+	s.recycle(rested)
+	size := s.stride - segmentSize
+	copy(unsafe.Slice((*byte)(s.buffers(s.head)), size), unsafe.Slice((*byte)(s.buffers(index)), size))
+	s.take(s.entries[index].id)
+	publish(s.record, be32(uint32(s.counter)))
 }
 
 func (s *srq) SetLimit(limit uint32) error {

@@ -158,6 +158,8 @@ static void read_path(struct ibv_ah_attr *path)
 	path->grh.traffic_class = next();
 	path->grh.flow_label = next();
 	path->sl = next();
+	path->src_path_bits = next();
+	path->static_rate = next();
 }
 
 static void do_modify(void)
@@ -297,6 +299,8 @@ static void answer_poll(struct ibv_cq *cq, int most)
 		answer(wc->src_qp);
 		answer(wc->slid);
 		answer(wc->sl);
+		answer(wc->dlid_path_bits);
+		answer(wc->vendor_err);
 	}
 }
 
