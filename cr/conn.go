@@ -28,13 +28,14 @@ type conn struct {
 	// mu is held over every system call on the socket, so that no call can meet a
 	// descriptor that has been closed and reused. Methods of conn need it, unless
 	// they take it.
-	mu       sync.Mutex
-	socket   sys.Socket
-	in       []byte // received and not yet consumed
-	request  []byte // a dialer's until it is sent, a listener's until it is answered
-	dialed   dcm.QPType
-	peer     dcm.Frame
-	sentLast bool // a last message must survive the close
+	mu          sync.Mutex
+	socket      sys.Socket
+	in          []byte // received and not yet consumed
+	request     []byte // a dialer's until it is sent, a listener's until it is answered
+	dialed      dcm.QPType
+	peer        dcm.Frame
+	sentRequest bool
+	sentLast    bool // a last message must survive the close
 }
 
 // add enters c in the poller's table. It takes the socket over, even if it fails.

@@ -4,7 +4,9 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"net/netip"
+	"os"
 
 	"github.com/purerdma/purerdma/internal/dcm"
 	"github.com/purerdma/purerdma/internal/record"
@@ -47,7 +49,13 @@ func (p *Poller) Connect(ctx context.Context, addr netip.AddrPort, request func(
 	}
 	_ = c.Await(ctx, record.RTUPending) // Err has the cause
 	// Bytes that came with the reply are handled under the lock.
-	c.locked(func() { err = c.public().Err() })
+	c.locked(func() {
+		err = c.public().Err()
+		if c.sentRequest && c.peer.Size == 0 && (errors.Is(err, os.ErrDeadlineExceeded) || errors.Is(err, context.DeadlineExceeded)) {
+			err = fmt.Errorf("%w (TCP connected and took the request: either the listener has not answered it yet, "+
+				"or the program on that port does not speak RDMA)", err)
+		}
+	})
 	if err != nil {
 		<-c.Reaped()
 		return nil, err
@@ -77,7 +85,7 @@ func (c *conn) sendRequest(watch func(sys.Socket, uint64, sys.Interest) error) {
 	next := sys.Writable
 	switch err := c.socket.Send(c.request); err {
 	case nil:
-		c.request, next = nil, sys.Readable
+		c.request, c.sentRequest, next = nil, true, sys.Readable
 		c.Advance(record.RepPending)
 	case sys.EAGAIN:
 	default:

@@ -18,6 +18,7 @@ import (
 	"github.com/purerdma/purerdma/internal/cm/route"
 	"github.com/purerdma/purerdma/internal/record"
 	"github.com/purerdma/purerdma/internal/sys"
+	"github.com/purerdma/purerdma/internal/verbs"
 	"github.com/purerdma/purerdma/manager"
 	"github.com/purerdma/purerdma/ud"
 	"github.com/purerdma/purerdma/uverbs"
@@ -68,12 +69,31 @@ func (m *Manager) OpenFor(ctx context.Context, address string, cfg Config) (mana
 	if err := sys.CheckPlatform(); err != nil {
 		return nil, m.describe(err, "open")
 	}
-	device, port, err := route.DeviceFor(ctx, address, &uverbs.Config{CommandRoute: cfg.CommandRoute})
-	if err != nil {
-		return nil, m.describe(err, "open")
+	if cfg.GIDIndex != nil {
+		cfg.GIDIndex = new(*cfg.GIDIndex) // the call may outlive its caller
 	}
-	cfg.Port = cmp.Or(cfg.Port, port)
-	return m.Open(device, cfg)
+	var a manager.Adapter
+	var own verbs.Pool // a name look-up must not take a place in setup
+	err := own.Do(ctx, noPeer, func() error {
+		device, port, err := route.DeviceFor(ctx, address, &uverbs.Config{CommandRoute: cfg.CommandRoute})
+		if err != nil {
+			return m.describe(err, "open")
+		}
+		cfg.Port = cmp.Or(cfg.Port, port)
+		a, err = m.Open(device, cfg)
+		return err
+	}, func(err error) {
+		if err == nil {
+			_ = a.Close() // nobody is left to tell
+		}
+	})
+	switch err {
+	case nil:
+		return a, nil
+	case ctx.Err():
+		err = m.describe(err, "open")
+	}
+	return nil, err
 }
 
 func (a *adapter) build(device string, cfg Config) (err error) {

@@ -44,14 +44,25 @@ func (a *adapter) prepareStream(cfg *rc.StreamConfig) (*rc.Prepared, error) {
 
 // prepared refuses an endpoint that is not of this adapter. The caller defers
 // unused, which closes p unless the preparer has returned it.
-func (a *adapter) prepared(p *rc.Prepared) (_ preparer, unused func()) {
+func (a *adapter) prepared(ctx context.Context, p *rc.Prepared) (_ preparer, unused func()) {
 	return func(context.Context) (taken *rc.Prepared, err error) {
-		if p == nil || p.Device() != a.host.Device || p.Port() != a.host.Port {
-			return nil, fmt.Errorf("the endpoint was not prepared on this adapter's PD and port: %w", os.ErrInvalid)
+			if p == nil || p.Device() != a.host.Device || p.Port() != a.host.Port {
+				return nil, fmt.Errorf("the endpoint was not prepared on this adapter's PD and port: %w", os.ErrInvalid)
+			}
+			taken, p = p, nil
+			return taken, nil
+		}, func() {
+			if p == nil {
+				return
+			}
+			_, closed := run(context.Background(), a, func(context.Context) (*rc.Prepared, error) {
+				a.cleanUp(ctx, noPeer, func() { closePrepared(p) })
+				return nil, nil
+			})
+			if closed != nil {
+				closePrepared(p)
+			}
 		}
-		taken, p = p, nil
-		return taken, nil
-	}, func() { closePrepared(p) }
 }
 
 func offerRC(p *rc.Prepared, privateData []byte) Offer {
@@ -80,7 +91,8 @@ func untilMarked(ctx context.Context, r *record.Record, steps func(context.Conte
 // then on the endpoint ends h.
 func (a *adapter) connectRC(ctx context.Context, h Handshake, p *rc.Prepared, local Offer,
 	finish func(context.Context, *rc.Endpoint) error,
-) (ep *rc.Endpoint, err error) {
+) (*rc.Endpoint, error) {
+	var ep *rc.Endpoint
 	remote, err := h.Resolve(local)
 	if err == nil {
 		err = untilMarked(ctx, h.Record(), func(ctx context.Context) (err error) {

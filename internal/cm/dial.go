@@ -36,7 +36,7 @@ func (a *adapter) Dial(ctx context.Context, address string, privateData []byte, 
 }
 
 func (a *adapter) DialPrepared(ctx context.Context, p *rc.Prepared, address string, privateData []byte) (*rc.Endpoint, error) {
-	take, unused := a.prepared(p)
+	take, unused := a.prepared(ctx, p)
 	defer unused()
 	return a.dial(ctx, take, address, privateData)
 }

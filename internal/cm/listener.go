@@ -62,7 +62,7 @@ func (r *request) Accept(ctx context.Context, privateData []byte, cfg *rc.Config
 }
 
 func (r *request) AcceptPrepared(ctx context.Context, p *rc.Prepared, privateData []byte) (*rc.Endpoint, error) {
-	take, unused := r.adapter.prepared(p)
+	take, unused := r.adapter.prepared(ctx, p)
 	defer unused()
 	return r.accept(ctx, take, privateData)
 }
