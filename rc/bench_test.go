@@ -7,6 +7,8 @@ import (
 	"slices"
 	"testing"
 
+	"github.com/stretchr/testify/require"
+
 	"github.com/purerdma/purerdma/rc"
 	"github.com/purerdma/purerdma/test/fixture/cmtest"
 	"github.com/purerdma/purerdma/uverbs"
@@ -30,7 +32,7 @@ func BenchmarkRoundTrip(b *testing.B) {
 			near, far := cmtest.SCM.NewHost(b).Pair(b, cfg, cfg)
 			echoed := start(func() error { return echoMessages(ctx, far) })
 			measure(b, 2*len(p), func() error { return errors.Join(near.Send(ctx, p), errOf(near.Recv(ctx, p))) })
-			check(b, errors.Join(near.Close(), echoed()))
+			require.NoError(b, errors.Join(near.Close(), echoed()))
 		})
 	}
 }
@@ -47,8 +49,8 @@ func BenchmarkSend(b *testing.B) {
 				return err
 			})
 			measure(b, size, func() error { return near.Send(ctx, p) })
-			check(b, near.Close())
-			wantErr(b, drained(), io.EOF)
+			require.NoError(b, near.Close())
+			require.ErrorIs(b, drained(), io.EOF)
 		})
 	}
 }
@@ -77,12 +79,12 @@ func BenchmarkStreamRoundTrip(b *testing.B) {
 	near, far := cmtest.SCM.NewHost(b).StreamPair(b, nil)
 	echoed, p := start(func() error { return errOf(io.Copy(far, far)) }), make([]byte, 64)
 	measure(b, 2*len(p), func() error { return errors.Join(errOf(near.Write(p)), errOf(io.ReadFull(near, p))) })
-	check(b, errors.Join(near.Close(), echoed()))
+	require.NoError(b, errors.Join(near.Close(), echoed()))
 }
 
 func BenchmarkStreamWrite(b *testing.B) {
 	near, far := cmtest.SCM.NewHost(b).StreamPair(b, nil)
 	drained, p := start(func() error { return errOf(io.Copy(io.Discard, far)) }), make([]byte, 64<<10)
 	measure(b, len(p), func() error { return errOf(near.Write(p)) })
-	check(b, errors.Join(near.Close(), drained()))
+	require.NoError(b, errors.Join(near.Close(), drained()))
 }

@@ -1,47 +1,117 @@
 package rc
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"math"
 	"net"
 	"os"
 	"time"
 
+	"github.com/purerdma/purerdma/internal/provider"
+	"github.com/purerdma/purerdma/internal/queue"
+	"github.com/purerdma/purerdma/internal/verbs"
 	"github.com/purerdma/purerdma/uverbs"
 )
 
-// ackGrace is how long an acknowledgement or a refusal may trail the news that
-// its sender has gone, which travels by another path.
+// ackGrace is how long an acknowledgement or a refusal may trail the connection
+// manager's report of a disconnect, which travels by another path.
 const ackGrace = time.Second
 
-// end destroys the QP and records why. It needs e.mu.
+// markEnded stops all posting, and reports whether the connection had not ended
+// before. The caller then sees to failure and to the QP.
+func (e *Endpoint) markEnded(failure error) bool {
+	if e.ended {
+		return false
+	}
+	e.up, e.ended, e.failure = false, true, failure
+	e.timers.stop()
+	e.q.Lane.Broadcast()
+	return true
+}
+
+// end ends the connection, unless it has ended.
+func (e *Endpoint) end(cause error) {
+	if e.markEnded(cause) && e.connected {
+		e.stopQP(nil)
+	}
+}
+
+// endAfter is end for a completion that has failed.
+func (e *Endpoint) endAfter(failed *failedRequest) {
+	switch {
+	// A peer that has disconnected acknowledges nothing, so that is the cause.
+	case e.disconnectErr != nil && (failed.status == uverbs.StatusRetryExceeded || failed.status == uverbs.StatusFlushed):
+		e.end(e.disconnectErr)
+	case !e.connected:
+		e.end(fmt.Errorf("a receive failed before the QP was connected: %w", failed.status))
+	case e.markEnded(nil):
+		e.stopQP(func() error { return e.explain(failed) })
+	}
+}
+
+// stopQP has workers stop and destroy the QP of a connection that has ended, and
+// set failure to what explain returns, if that is not nil.
 //
-// Destroying is the only step after which the device is sure to have let go
-// of every buffer: the move to ERR just starts that. It also lets the kernel
-// finish acknowledging the message that the caller may be reacting to.
-func (e *Endpoint) end(cause error, clean bool) {
-	if e.failure != nil {
-		return
-	}
-	e.failure = cause
-	if e.grace != nil {
-		e.grace.Stop()
-	}
-	if e.idle != nil {
-		e.idle.Stop()
-	}
-	_ = e.drain()    // for the messages in it; the cause is settled
+// Destroying a QP can take seconds. So one that may hold a caller's buffers first
+// moves to the error state, in which the device soon gives every request back.
+// Any other is spared that, since it may still have to acknowledge a message.
+func (e *Endpoint) stopQP(explain func() error) {
+	flush := !e.q.Sends.Idle() || e.cfg.UserReceives && e.hasFreeReceive()
+	queue.Go(func() {
+		if flush {
+			_ = e.qp.Modify(uverbs.QPAttr{State: uverbs.StateError}, uverbs.AttrState) // destroying stops it too
+		}
+		if explain != nil {
+			failure := explain()
+			e.q.Lane.Lock()
+			e.failure = failure
+			e.q.Lane.Broadcast()
+			e.q.Lane.Unlock()
+		}
+		verbs.Workers.Go(e.peer.Path.GID, func() { e.destroyQP(false) })
+	})
+}
+
+// destroyQP runs once, on a worker. It takes the lock.
+func (e *Endpoint) destroyQP(clean bool) {
 	_ = e.qp.Close() // free tries again, and reports
+	e.q.Lane.Lock()
+	e.sendsReturned, e.receivesReturned = math.MaxUint64, math.MaxUint64
+	e.q.Lane.Broadcast()
+	e.q.Lane.Unlock()
 	if e.peer.OnEnd != nil {
 		e.peer.OnEnd(clean)
 	}
-	e.cq.Wake()
+	close(e.destroyed)
+}
+
+// awaitFailure waits for failure to be set, if the connection has ended.
+func (e *Endpoint) awaitFailure() {
+	if e.ended {
+		_ = e.await(context.Background(), nil, func() bool { return e.failure != nil })
+	}
+}
+
+// abandon ends the connection for a caller that stops waiting because of cause,
+// and waits until returned says that the device has given its buffers back.
+func (e *Endpoint) abandon(cause error, returned func() bool) error {
+	first := !e.ended
+	// The cause is only quoted, or other callers would take the error for
+	// that of their own contexts.
+	e.end(fmt.Errorf("%w: an operation in flight was given up (%v)", ErrAborted, cause))
+	_ = e.await(context.Background(), nil, func() bool { return e.failure != nil && returned() })
+	if failure := e.report(); !first {
+		return failure
+	}
+	return fmt.Errorf("%w: %w", ErrAborted, cause)
 }
 
 // Abort breaks the connection at once. Calls fail with an error that wraps
 // ErrAborted and cause, and the peer sees a failure, as far as its connection
-// manager can tell one: see [ErrPeerLost]. Close is still needed.
+// manager can tell one: see [ErrPeerLost]. It does not block. Close is still needed.
 func (e *Endpoint) Abort(cause error) {
 	if cause == nil {
 		e.fail(ErrAborted)
@@ -50,22 +120,25 @@ func (e *Endpoint) Abort(cause error) {
 	e.fail(fmt.Errorf("%w: %w", ErrAborted, cause))
 }
 
-// fail ends the connection, unless a completion has an earlier cause.
+// fail ends the connection, unless a completion has an earlier cause. It takes the lock.
 func (e *Endpoint) fail(cause error) {
-	e.mu.Lock()
-	defer e.mu.Unlock()
+	e.q.Lane.Lock()
+	defer e.q.Lane.Unlock()
 	e.progress()
-	e.end(cause, false)
+	e.end(cause)
 }
 
-// onEvent runs on the device's reader, which must not wait for e.mu.
+// onEvent runs on the device's reader, which must not wait for the lock.
 func (e *Endpoint) onEvent(event uverbs.Event) {
 	switch event.Type {
 	case uverbs.EventPortError:
-		// Linux 6.1 leaves the QP as it is, and its callers would sleep on.
-		go e.fail(e.portDown())
-	case uverbs.EventCQError, uverbs.EventQPFatal, uverbs.EventQPRequestError, uverbs.EventQPAccessError,
-		uverbs.EventDeviceFatal:
+		// Without the quirk, the QP's retries outlast a short loss of carrier.
+		if e.caps.Quirks.Has(provider.FailOnPortDown) {
+			go e.fail(e.portDown())
+		}
+	case uverbs.EventQPRequestError, uverbs.EventQPAccessError:
+		go e.fail(fmt.Errorf("the device refused a request of the peer's, and reports %v (%w)", event, uverbs.StatusFlushed))
+	case uverbs.EventCQError, uverbs.EventQPFatal, uverbs.EventDeviceFatal:
 		go e.fail(fmt.Errorf("the device reports %v", event))
 	}
 }
@@ -79,29 +152,18 @@ func (e *Endpoint) NotifyPeerGone(cause error) {
 		gone = fmt.Errorf("%w: %w", ErrPeerLost, cause)
 	}
 	go func() {
-		e.mu.Lock()
-		defer e.mu.Unlock()
-		if e.failure != nil || e.peerGone != nil {
+		e.q.Lane.Lock()
+		defer e.q.Lane.Unlock()
+		if e.ended || e.disconnectErr != nil {
 			return
 		}
-		e.peerGone = gone
-		if e.progress(); e.failure == nil {
-			e.grace = time.AfterFunc(ackGrace, func() { e.fail(gone) })
-			e.cq.Wake()
+		e.up, e.disconnectErr = false, gone
+		e.progress()
+		if !e.ended {
+			e.timers.grace = time.AfterFunc(ackGrace, func() { e.fail(gone) })
+			e.q.Lane.Broadcast()
 		}
 	}()
-}
-
-// Flush waits until the peer's device has acknowledged everything that was
-// posted before the call. Cancelling it is harmless.
-func (e *Endpoint) Flush(ctx context.Context) error {
-	e.mu.Lock()
-	last, closing := e.sq.posted, e.closing
-	e.mu.Unlock()
-	if closing {
-		return opError("flush", net.ErrClosed)
-	}
-	return opError("flush", e.wait(ctx, last))
 }
 
 // Close waits, for [Config.Linger] at most, until what was sent has arrived,
@@ -113,7 +175,7 @@ func (e *Endpoint) Flush(ctx context.Context) error {
 // [Endpoint.Abort]. Later calls of Close wait for the first, and return nil.
 func (e *Endpoint) Close() (err error) {
 	e.closeOnce.Do(func() {
-		err = opError("close", errors.Join(e.linger(), e.free()))
+		err = opError("close", e.close())
 		if e.peer.OnClose != nil {
 			e.peer.OnClose()
 		}
@@ -121,52 +183,66 @@ func (e *Endpoint) Close() (err error) {
 	return err
 }
 
-func (e *Endpoint) linger() (lost error) {
-	e.mu.Lock()
-	e.progress()
-	if c := e.stream; c != nil && c.greeted && c.canPost() {
-		_ = c.sendFIN() // a failure leaves it unacknowledged, which is reported below
-	}
-	e.closing = true
-	settled := func() bool { return e.failure != nil || e.peerGone != nil || e.sq.idle() }
-	if !settled() && e.cfg.Linger > 0 {
-		e.mu.Unlock()
-		e.cq.Wake()
-		ctx, cancel := context.WithTimeout(context.Background(), e.cfg.Linger)
-		_ = e.await(ctx, nil, settled) // the state tells what came of it
-		cancel()
-		e.mu.Lock()
-	}
-	defer e.mu.Unlock()
+// close takes the lock. Workers make its kernel calls, so that any number of
+// endpoints can close at once on a few threads.
+func (e *Endpoint) close() error {
+	e.q.Lane.Lock()
+	e.linger()
+	e.awaitFailure()
+	lost := e.undelivered()
+	clean := e.q.Sends.Idle() && e.markEnded(net.ErrClosed)
+	e.end(net.ErrClosed)
+	connected := e.connected
+	e.q.Lane.Unlock()
 
-	switch {
-	case e.sq.idle() || e.reported || e.peerGone == ErrPeerClosed:
-	case e.sq.posted == e.idleOp: // nothing of the caller's is in flight
-	case e.failure != nil:
-		lost = e.failure
-	case e.peerGone != nil:
-		lost = e.peerGone
-	default:
-		lost = fmt.Errorf("the peer is not receiving: %w", os.ErrDeadlineExceeded)
+	if clean || !connected {
+		return verbs.Workers.Do(context.Background(), e.peer.Path.GID, func() error {
+			e.destroyQP(clean)
+			return e.free()
+		}, nil)
 	}
-	if lost != nil {
-		lost = fmt.Errorf("%d operations were not acknowledged: %w", e.sq.posted-e.sq.completed, lost)
-	}
-	e.end(net.ErrClosed, e.sq.idle())
-	return lost
+	<-e.destroyed
+	return errors.Join(lost, verbs.Workers.Do(context.Background(), verbs.Peer{}, e.free, nil))
 }
 
-// free frees what build made, however far that got.
+// linger refuses new calls, and waits for what is in flight.
+func (e *Endpoint) linger() {
+	e.progress()
+	if e.stream != nil {
+		e.stream.closing()
+	}
+	e.up, e.closing = false, true
+	e.q.Lane.Broadcast()
+	settled := func() bool { return e.ended || e.disconnectErr != nil || e.q.Sends.Idle() }
+	if !settled() && e.cfg.Linger > 0 {
+		ctx, cancel := context.WithTimeout(context.Background(), e.cfg.Linger)
+		defer cancel()
+		_ = e.await(ctx, nil, settled) // the state tells what came of it
+	}
+}
+
+// undelivered returns Close's error for operations that were accepted and did not
+// arrive.
+func (e *Endpoint) undelivered() error {
+	q := &e.q.Sends
+	if q.Idle() || e.reported || e.disconnectErr == ErrPeerClosed || q.Posted == e.timers.keepAliveID {
+		return nil
+	}
+	cause := cmp.Or(e.failure, e.disconnectErr, os.ErrDeadlineExceeded)
+	return fmt.Errorf("%d operations were not acknowledged by %v: %w", q.Posted-q.Completed, e.peer.RemoteAddr, cause)
+}
+
+// free frees what build made, however far that got. It needs no lock.
 func (e *Endpoint) free() error {
 	e.registering.Lock()
 	defer e.registering.Unlock()
-	e.mu.Lock()
-	if e.qp != nil {
-		e.end(net.ErrClosed, false)
+	var owned map[*registration]bool
+	if e.cq != nil {
+		e.q.Lane.Lock()
+		owned, e.owned = e.owned, nil
+		clear(e.buffers)
+		e.q.Lane.Unlock()
 	}
-	owned := e.owned
-	e.owned = nil
-	e.mu.Unlock()
 
 	var errs []error
 	if e.qp != nil {
@@ -181,8 +257,8 @@ func (e *Endpoint) free() error {
 	if e.slab != nil {
 		errs = append(errs, e.slab.Close())
 	}
-	if e.stream != nil {
-		errs = append(errs, e.stream.release())
+	if e.stream != nil && e.stream.mr != nil {
+		errs = append(errs, e.stream.mr.Close())
 	}
 	if e.ownPD != nil {
 		errs = append(errs, e.ownPD.Close())

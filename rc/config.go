@@ -3,11 +3,9 @@ package rc
 import (
 	"cmp"
 	"errors"
-	"fmt"
-	"os"
 	"time"
 
-	"github.com/purerdma/purerdma/internal/option"
+	"github.com/purerdma/purerdma/internal/queue"
 	"github.com/purerdma/purerdma/uverbs"
 )
 
@@ -17,7 +15,8 @@ type Config struct {
 	_ [0]func()
 
 	// MaxMessage is the largest message for Send and Recv, in bytes. The
-	// default is 4096. The endpoint pins RecvDepth + 4 times as much.
+	// default is 4096. The endpoint pins RecvDepth + 4 times as much, which
+	// may be half of the host's memory at most.
 	MaxMessage int
 	// SendDepth is how many operations can be in flight. The default is 15.
 	// On soft-RoCE one less than a power of two wastes the least.
@@ -42,7 +41,8 @@ type Config struct {
 	Wait uverbs.WaitMode
 	// AckTimeout is how long a packet waits for its acknowledgement, rounded
 	// up to 4.096 µs times a power of two. The seventh time in a row fails the
-	// connection. The default is 268 ms.
+	// connection; on a ConnectX, the eighth. The default is 1.07 s, which outlasts
+	// 6 s of loss, and is also how long a lost last packet delays its message.
 	AckTimeout time.Duration
 	// ProbeTimeout bounds the empty write with which a dialer proves the RDMA
 	// path. The default is 5 s, and a negative value sends no probe.
@@ -55,13 +55,9 @@ type Config struct {
 }
 
 const (
-	// A message this small travels in its work request, which spares a copy
-	// and the device's look-up of a key.
-	inlineSize = 256
 	// How many of the largest messages Send can have in flight.
 	stagedMessages = 4
 	largestMessage = 1 << 30
-	largestSlab    = 1 << 36
 )
 
 // withDefaults checks cfg against the device and returns a completed copy.
@@ -76,23 +72,20 @@ func (cfg *Config) withDefaults(dev uverbs.DeviceAttr, port uverbs.PortAttr) (Co
 	c.RecvDepth = cmp.Or(c.RecvDepth, 15)
 	c.ReadDepth = cmp.Or(c.ReadDepth, min(16, maxReads))
 	c.MTU = cmp.Or(c.MTU, port.ActiveMTU)
-	c.AckTimeout = cmp.Or(c.AckTimeout, 268*time.Millisecond)
+	c.AckTimeout = cmp.Or(c.AckTimeout, time.Second)
 	c.ProbeTimeout = cmp.Or(c.ProbeTimeout, 5*time.Second)
 	c.Linger = cmp.Or(c.Linger, 5*time.Second)
 
 	maxDepth := min(dev.MaxQPDepth, dev.MaxCQSize/2)
 	err := errors.Join(
-		option.InRange("MaxMessage", c.MaxMessage, 1, largestMessage),
-		option.InRange("SendDepth", c.SendDepth, 1, maxDepth),
-		option.InRange("RecvDepth", c.RecvDepth, 1, maxDepth),
-		option.InRange("ReadDepth", c.ReadDepth, 0, maxReads),
-		option.Wait(c.Wait),
-		option.MTU(c.MTU),
-		option.InRange("AckTimeout", c.AckTimeout, time.Microsecond, time.Hour),
+		queue.InRange("MaxMessage", c.MaxMessage, 1, largestMessage),
+		queue.InRange("SendDepth", c.SendDepth, 1, maxDepth),
+		queue.InRange("RecvDepth", c.RecvDepth, 1, maxDepth),
+		queue.InRange("ReadDepth", c.ReadDepth, 0, maxReads),
+		queue.InRange("Wait", c.Wait, uverbs.WaitAuto, uverbs.WaitSleep),
+		queue.CheckMTU(c.MTU),
+		queue.InRange("AckTimeout", c.AckTimeout, time.Microsecond, time.Hour),
 	)
-	if err == nil && !c.UserReceives && c.MaxMessage*c.RecvDepth > largestSlab {
-		err = fmt.Errorf("%d receive buffers of %d bytes are too much to pin: %w", c.RecvDepth, c.MaxMessage, os.ErrInvalid)
-	}
 	c.MTU = min(c.MTU, port.ActiveMTU)
 	return c, err
 }

@@ -1,18 +1,18 @@
 package rc
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"io"
 	"net"
 	"os"
-	"sync"
 	"sync/atomic"
-	"syscall"
 	"time"
 
-	"github.com/purerdma/purerdma/internal/deadline"
+	"github.com/purerdma/purerdma/internal/queue"
+	"github.com/purerdma/purerdma/internal/stream"
+	"github.com/purerdma/purerdma/internal/sys"
+	"github.com/purerdma/purerdma/uverbs"
 )
 
 // Conn is a byte stream over a reliable connection, and a [net.Conn] with the
@@ -22,101 +22,109 @@ import (
 // A writer is held back once the peer's ReadBuffer is full, or after 124
 // writes while the peer makes no call on its Conn at all.
 type Conn struct {
-	e       *Endpoint
-	cfg     StreamConfig
-	started atomic.Bool
+	e         *Endpoint
+	cfg       StreamConfig
+	mr        *uverbs.MR // of flow.Ring
+	deadlines queue.Deadlines
+	started   atomic.Bool // StreamClient or StreamServer was called
 
-	readDeadline, writeDeadline deadline.Deadline
-	// writeMu keeps each Write in one piece. Its waiters need no waking of
-	// their own, because whatever ends theirs also ends its holder's.
-	writeMu sync.Mutex
-
-	// Guarded by e.mu.
-	in      inbound
-	out     outbound
-	greeted bool // the hellos are through
-	broken  bool // the peer has sent a false frame
+	// Guarded by the endpoint's lane, whose lock the methods that are not exported need.
+	flow   stream.Flow
+	broken bool // the peer has sent a frame that Accept refused
+	lent   bool // WriteTo is reading from the ring, without the lock
 }
 
 const network = "rdma"
 
-// await is Endpoint.await with the stream's frames taken care of.
-func (c *Conn) await(try func() (bool, error)) (err error) {
-	if waitErr := c.e.await(context.Background(), nil, func() (done bool) {
-		if c.e.closing {
+// awaitReadable returns nil once there are bytes to read.
+func (c *Conn) awaitReadable() (err error) {
+	e, ctx := c.e, c.deadlines.Read.Context()
+	e.progress()
+	c.takeFrames()
+	if c.flow.Unread() > 0 && !c.lent && !e.closing && ctx.Err() == nil {
+		return nil
+	}
+	waitErr := e.await(ctx, &e.q.Receivers, func() bool {
+		c.takeFrames()
+		switch {
+		case e.closing:
 			err = net.ErrClosed
+		case ctx.Err() != nil:
+			err = os.ErrDeadlineExceeded
+		case c.lent:
+		case c.flow.Unread() > 0:
 			return true
+		case c.flow.FINReceived:
+			err = io.EOF
+		default:
+			err = e.recvErr()
+			if err == io.EOF {
+				err = fmt.Errorf("the peer left without ending the stream: %w", io.ErrUnexpectedEOF)
+			}
 		}
-		c.pump()
-		done, err = try()
-		return done || err != nil
-	}); waitErr != nil {
-		return waitErr
+		return err != nil
+	})
+	if waitErr != nil {
+		return os.ErrDeadlineExceeded
 	}
 	return err
-}
-
-// whenReadable calls take, under the lock, once there are bytes to read.
-func (c *Conn) whenReadable(take func()) error {
-	return c.await(func() (bool, error) {
-		switch in := &c.in; {
-		case c.readDeadline.Passed():
-			return false, os.ErrDeadlineExceeded
-		case in.lent:
-			return false, nil
-		case in.received > in.consumed:
-			take()
-			return true, nil
-		case in.fin:
-			return false, io.EOF
-		}
-		if err := c.e.recvEnded(); err != io.EOF {
-			return false, err
-		}
-		return false, fmt.Errorf("the peer left without ending the stream: %w", io.ErrUnexpectedEOF)
-	})
 }
 
 // Read reads the stream. It returns [io.EOF] only if the peer called Close or
 // CloseWrite and every byte before that has been read.
 func (c *Conn) Read(p []byte) (n int, err error) {
-	if len(p) == 0 {
-		return 0, c.opError("read", c.await(func() (bool, error) { return true, nil }))
+	c.e.q.Lane.Lock()
+	defer c.e.q.Lane.Unlock()
+	if len(p) == 0 && !c.e.closing {
+		return 0, nil
 	}
-	err = c.whenReadable(func() {
-		for n < len(p) && c.in.received > c.in.consumed {
-			copied := copy(p[n:], c.in.readable())
-			c.in.consumed += uint64(copied)
-			n += copied
-		}
-		c.returnCredits()
-	})
-	return n, c.opError("read", err)
+	if err := c.awaitReadable(); err != nil {
+		return 0, c.opError("read", err)
+	}
+	for n < len(p) && c.flow.Unread() > 0 {
+		copied := copy(p[n:], c.flow.Readable())
+		c.flow.Consume(copied)
+		n += copied
+	}
+	c.returnCredits()
+	return n, nil
 }
 
 // Write writes to the stream. It returns once p is copied and on its way.
 func (c *Conn) Write(p []byte) (n int, err error) {
-	c.writeMu.Lock()
-	defer c.writeMu.Unlock()
-	err = c.await(func() (bool, error) {
-		if c.writeDeadline.Passed() {
-			return false, os.ErrDeadlineExceeded
+	e, ctx := c.e, c.deadlines.Write.Context()
+	e.q.Lane.Lock()
+	defer e.q.Lane.Unlock()
+	e.progress()
+	c.takeFrames()
+	if e.up && !c.flow.FINSent && e.q.Senders.Empty() && ctx.Err() == nil {
+		n, err = c.postData(p)
+		if n == len(p) || err != nil {
+			return n, c.opError("write", err)
 		}
-		if c.out.fin {
-			return false, fmt.Errorf("after CloseWrite: %w", syscall.EPIPE)
+	}
+	// It keeps its turn to the end, so no other Write's bytes come between.
+	waitErr := e.await(ctx, &e.q.Senders, func() bool {
+		c.takeFrames()
+		switch {
+		case e.closing:
+			err = net.ErrClosed
+		case ctx.Err() != nil:
+			err = os.ErrDeadlineExceeded
+		case c.flow.FINSent:
+			err = fmt.Errorf("after CloseWrite: %w", sys.EPIPE)
+		case !e.up:
+			err = e.sendErr()
+		default:
+			var sent int
+			sent, err = c.postData(p[n:])
+			n += sent
+			return n == len(p) || err != nil
 		}
-		if blocked, err := c.e.sendBlocked(); blocked {
-			return false, err
-		}
-		for {
-			sent, err := c.postData(p[n:])
-			if n += sent; sent == 0 || n == len(p) {
-				return n == len(p), err
-			}
-		}
+		return err != nil
 	})
-	if errors.Is(err, ErrPeerClosed) {
-		err = fmt.Errorf("%w: %w", err, syscall.EPIPE)
+	if waitErr != nil {
+		err = os.ErrDeadlineExceeded
 	}
 	return n, c.opError("write", err)
 }
@@ -124,25 +132,21 @@ func (c *Conn) Write(p []byte) (n int, err error) {
 // CloseWrite ends this side's stream, so that the peer reads [io.EOF] after the
 // last byte. Reading goes on. It does not block.
 func (c *Conn) CloseWrite() error {
-	return c.opError("close", c.await(func() (bool, error) {
-		if c.sendFIN() != nil {
-			return true, c.e.report()
-		}
-		return true, nil
-	}))
-}
-
-func (c *Conn) sendFIN() error {
-	if c.out.fin {
+	e := c.e
+	e.q.Lane.Lock()
+	defer e.q.Lane.Unlock()
+	if e.closing {
+		return c.opError("close", net.ErrClosed)
+	}
+	if c.flow.FINSent {
 		return nil
 	}
-	c.out.fin = true
-	c.e.cq.Wake() // for a Write that is waiting
-	if c.canPost() {
-		return c.postEmpty(headerFIN)
-	}
-	if _, err := c.e.sendBlocked(); err != ErrPeerClosed {
-		return err
+	e.progress()
+	c.takeFrames()
+	c.sendFIN()
+	e.awaitFailure()
+	if err := e.sendErr(); err != ErrPeerClosed {
+		return c.opError("close", err)
 	}
 	return nil
 }
@@ -152,14 +156,12 @@ func (c *Conn) sendFIN() error {
 // Blocked and later calls fail with [net.ErrClosed]; Close itself is idempotent.
 func (c *Conn) Close() error { return c.opError("close", c.e.Close()) }
 
-// release frees the stream's part of its endpoint.
-func (c *Conn) release() error {
-	c.readDeadline.Set(time.Time{})
-	c.writeDeadline.Set(time.Time{})
-	if c.in.mr == nil {
-		return nil
+// closing is the stream's part of its endpoint's Close.
+func (c *Conn) closing() {
+	c.deadlines.Close()
+	if c.e.streaming && !c.flow.FINSent {
+		c.sendFIN() // a failure leaves it unacknowledged, which Close reports
 	}
-	return c.in.mr.Close()
 }
 
 // LocalAddr returns this side's address at the connection manager.
@@ -172,32 +174,32 @@ func (c *Conn) RemoteAddr() net.Addr { return c.e.RemoteAddr() }
 func (c *Conn) Info() Info { return c.e.Info() }
 
 // SetDeadline sets both deadlines.
-func (c *Conn) SetDeadline(t time.Time) error {
-	return c.setDeadlines(t, &c.readDeadline, &c.writeDeadline)
-}
+func (c *Conn) SetDeadline(t time.Time) error { return c.opError("set", c.deadlines.Set(t)) }
 
 // SetReadDeadline sets the deadline of blocked and future reads. Zero clears it.
-func (c *Conn) SetReadDeadline(t time.Time) error { return c.setDeadlines(t, &c.readDeadline) }
+func (c *Conn) SetReadDeadline(t time.Time) error { return c.opError("set", c.deadlines.Read.Set(t)) }
 
 // SetWriteDeadline sets the deadline of blocked and future writes. Zero clears
 // it. A Write that times out says how much it wrote, and the stream stays whole.
-func (c *Conn) SetWriteDeadline(t time.Time) error { return c.setDeadlines(t, &c.writeDeadline) }
+func (c *Conn) SetWriteDeadline(t time.Time) error { return c.opError("set", c.deadlines.Write.Set(t)) }
 
-func (c *Conn) setDeadlines(t time.Time, deadlines ...*deadline.Deadline) error {
-	c.e.mu.Lock()
-	defer c.e.mu.Unlock()
-	if c.e.closing {
-		return c.opError("set", net.ErrClosed)
-	}
-	for _, d := range deadlines {
-		d.Set(t)
-	}
-	return nil
-}
-
+// opError needs no lock.
 func (c *Conn) opError(op string, err error) error {
 	if err == nil || err == io.EOF {
 		return err
 	}
-	return &net.OpError{Op: op, Net: network, Source: c.LocalAddr(), Addr: c.RemoteAddr(), Err: err}
+	return &net.OpError{Op: op, Net: network, Source: c.LocalAddr(), Addr: c.RemoteAddr(), Err: withErrno(op, err)}
+}
+
+// withErrno adds the errnos that a TCP connection would give. After a reset, TCP's
+// first write gives ECONNRESET and its later ones EPIPE.
+func withErrno(op string, err error) error {
+	lost := errors.Is(err, ErrPeerLost)
+	if lost || errors.Is(err, io.ErrUnexpectedEOF) {
+		err = fmt.Errorf("%w: %w", err, sys.ECONNRESET)
+	}
+	if op == "write" && (lost || errors.Is(err, ErrPeerClosed)) {
+		err = fmt.Errorf("%w: %w", err, sys.EPIPE)
+	}
+	return err
 }

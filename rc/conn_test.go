@@ -12,11 +12,13 @@ import (
 	"testing"
 	"time"
 
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
 	"golang.org/x/net/nettest"
 
 	"github.com/purerdma/purerdma/rc"
 	"github.com/purerdma/purerdma/test/fixture/cmtest"
-	"github.com/purerdma/purerdma/test/rxe"
+	"github.com/purerdma/purerdma/test/fixture/device"
 )
 
 var (
@@ -30,7 +32,7 @@ func streamPair(t testing.TB, h *cmtest.Host, cfg *rc.StreamConfig) (a, b *rc.Co
 	dialer, accepted := h.StreamPair(t, cfg)
 	// A hang then fails its own test, and not the whole run.
 	limit := time.Now().Add(cmtest.Patience)
-	check(t, errors.Join(dialer.SetDeadline(limit), accepted.SetDeadline(limit)))
+	require.NoError(t, errors.Join(dialer.SetDeadline(limit), accepted.SetDeadline(limit)))
 	return dialer.(*rc.Conn), accepted.(*rc.Conn)
 }
 
@@ -44,35 +46,36 @@ func eachStream(t *testing.T, cfg *rc.StreamConfig, test func(t *testing.T, a, b
 func listenStream(t testing.TB, h *cmtest.Host, cfg *rc.StreamConfig) net.Listener {
 	t.Helper()
 	l, err := h.ListenStream(cmtest.AnyPort(h.Link.Addr), cfg)
-	check(t, err)
+	require.NoError(t, err)
 	return l
 }
 
 func wantRead(t testing.TB, r io.Reader, want []byte) {
 	t.Helper()
 	got := make([]byte, len(want))
-	check(t, errOf(io.ReadFull(r, got)))
+	require.NoError(t, errOf(io.ReadFull(r, got)))
 	wantBytes(t, got, want)
 }
 
 func wantEOF(t testing.TB, r io.Reader) {
 	t.Helper()
-	if n, err := r.Read(make([]byte, 1)); n != 0 || err != io.EOF {
-		t.Fatalf("got %d, %v, want a bare io.EOF", n, err)
-	}
+	n, err := r.Read(make([]byte, 1))
+	require.Zero(t, n)
+	require.Same(t, io.EOF, err)
 }
 
 // wantOpError wants the error that package net would give.
 func wantOpError(t *testing.T, err error, op string, target error) {
 	t.Helper()
-	wantErr(t, err, target)
+	require.ErrorIs(t, err, target)
 	e, ok := err.(*net.OpError)
-	if !ok || e.Op != op || e.Net != "rdma" || e.Addr == nil || e.Timeout() != (target == os.ErrDeadlineExceeded) {
-		t.Fatalf("got %#v, want a *net.OpError of %q", err, op)
-	}
+	require.True(t, ok, "%#v is no *net.OpError", err)
+	require.Equal(t, []any{op, "rdma", target == os.ErrDeadlineExceeded}, []any{e.Op, e.Net, e.Timeout()})
+	require.NotNil(t, e.Addr)
 }
 
 func TestConnPassesNettest(t *testing.T) {
+	device.Logic(t)
 	eachHost(t, func(t *testing.T, _ context.Context, h *cmtest.Host) {
 		for round := range cmtest.Scale(2, 30) {
 			nettest.TestConn(t, func() (net.Conn, net.Conn, func(), error) {
@@ -84,30 +87,29 @@ func TestConnPassesNettest(t *testing.T) {
 }
 
 func TestADialThatTimesOutSaysSoAsPackageNetDoes(t *testing.T) {
-	eachHost(t, func(t *testing.T, ctx context.Context, h *cmtest.Host) {
+	eachManager(t, func(t *testing.T, ctx context.Context, h *cmtest.Host) {
 		_, err := h.DialStream(briefly(t), h.Address, nil) // nobody answers
-		if e, ok := err.(net.Error); !ok || !e.Timeout() || !errors.Is(err, context.DeadlineExceeded) {
-			t.Errorf("got %v, want a timeout", err)
-		}
-		if _, err = h.DialStream(ctx, "no port", nil); err == nil || os.IsTimeout(err) {
-			t.Errorf("got %v, want an error that is no timeout", err)
-		}
+		require.Implements(t, (*net.Error)(nil), err)
+		assert.True(t, os.IsTimeout(err), err)
+		assert.ErrorIs(t, err, context.DeadlineExceeded)
+		_, err = h.DialStream(ctx, "no port", nil)
+		require.Error(t, err)
+		assert.False(t, os.IsTimeout(err), err)
 	})
 }
 
 func TestConnKnowsItsAddresses(t *testing.T) {
-	eachHost(t, func(t *testing.T, _ context.Context, h *cmtest.Host) {
+	eachManager(t, func(t *testing.T, _ context.Context, h *cmtest.Host) {
 		a, b := streamPair(t, h, nil)
-		if a.LocalAddr().String() != b.RemoteAddr().String() || a.RemoteAddr().String() != b.LocalAddr().String() {
-			t.Errorf("one side has %v to %v, the other %v to %v", a.LocalAddr(), a.RemoteAddr(), b.LocalAddr(), b.RemoteAddr())
-		}
-		if info := a.Info(); !info.MTU.IsValid() || info.RemoteQPN != b.Info().QPN {
-			t.Errorf("got %+v", info)
-		}
+		assert.Equal(t, a.LocalAddr().String(), b.RemoteAddr().String())
+		assert.Equal(t, a.RemoteAddr().String(), b.LocalAddr().String())
+		assert.True(t, a.Info().MTU.IsValid())
+		assert.Equal(t, b.Info().QPN, a.Info().RemoteQPN)
 	})
 }
 
 func TestDeadlinesInterruptBlockedCallsAndLeaveTheStreamWhole(t *testing.T) {
+	device.Logic(t)
 	eachStream(t, tinyStream, func(t *testing.T, a, b *rc.Conn) {
 		data := noise(1, 20_000)
 		read := start(func() error { return errOf(a.Read(make([]byte, 1))) })
@@ -116,30 +118,30 @@ func TestDeadlinesInterruptBlockedCallsAndLeaveTheStreamWhole(t *testing.T) {
 			_, readable, err := b.Look(nil)
 			return err != nil || readable == tinyStream.ReadBuffer
 		})
-		check(t, a.SetReadDeadline(time.Now().Add(-time.Hour)))
+		require.NoError(t, a.SetReadDeadline(time.Now().Add(-time.Hour)))
 		wantOpError(t, read(), "read", os.ErrDeadlineExceeded)
-		check(t, a.SetWriteDeadline(time.Now().Add(10*time.Millisecond)))
+		require.NoError(t, a.SetWriteDeadline(time.Now().Add(10*time.Millisecond)))
 		n, err := written()
-		if wantOpError(t, err, "write", os.ErrDeadlineExceeded); n != tinyStream.ReadBuffer {
-			t.Fatalf("wrote %d bytes, want the %d that the peer has room for", n, tinyStream.ReadBuffer)
-		}
+		wantOpError(t, err, "write", os.ErrDeadlineExceeded)
+		require.Equal(t, tinyStream.ReadBuffer, n, "what the peer has room for")
 
-		check(t, errOf(b.Write([]byte("reply"))))
+		require.NoError(t, errOf(b.Write([]byte("reply"))))
 		wantOpError(t, errOf(a.Read(make([]byte, 1))), "read", os.ErrDeadlineExceeded)
-		check(t, a.SetDeadline(time.Time{}))
+		require.NoError(t, a.SetDeadline(time.Time{}))
 		wantRead(t, a, []byte("reply"))
 		rest := start(func() error { return errOf(a.Write(data[n:])) })
 		wantRead(t, b, data)
-		check(t, rest())
+		require.NoError(t, rest())
 	})
 }
 
 func TestCloseWriteEndsOneDirection(t *testing.T) {
+	device.Logic(t)
 	eachStream(t, tinyStream, func(t *testing.T, a, b *rc.Conn) {
 		// The FIN must get through although the peer's ring is full.
-		check(t, errOf(a.Write(noise(1, 4096))))
+		require.NoError(t, errOf(a.Write(noise(1, 4096))))
 		blocked := start(func() error { return errOf(a.Write([]byte{1})) })
-		check(t, errors.Join(a.CloseWrite(), a.CloseWrite()))
+		require.NoError(t, errors.Join(a.CloseWrite(), a.CloseWrite()))
 		wantOpError(t, blocked(), "write", syscall.EPIPE)
 		wantRead(t, b, noise(1, 4096))
 		wantEOF(t, b)
@@ -150,15 +152,15 @@ func TestCloseWriteEndsOneDirection(t *testing.T) {
 		answered := start(func() error { return errors.Join(errOf(b.Write(answer)), b.CloseWrite()) })
 		wantRead(t, a, answer)
 		wantEOF(t, a)
-		check(t, errors.Join(answered(), a.Close(), b.Close()))
+		require.NoError(t, errors.Join(answered(), a.Close(), b.Close()))
 	})
 }
 
 func TestCloseLosesNothingToAReaderThatStartsAfterIt(t *testing.T) {
 	eachStream(t, nil, func(t *testing.T, a, b *rc.Conn) {
 		data := noise(1, 96<<10)
-		check(t, errOf(a.Write(data)))
-		check(t, a.Close())
+		require.NoError(t, errOf(a.Write(data)))
+		require.NoError(t, a.Close())
 		var err error
 		cmtest.Eventually(t, "the peer hears of it", func() bool {
 			_, err = b.Write(nil)
@@ -167,20 +169,21 @@ func TestCloseLosesNothingToAReaderThatStartsAfterIt(t *testing.T) {
 		wantOpError(t, err, "write", syscall.EPIPE)
 		wantRead(t, b, data)
 		wantEOF(t, b)
-		check(t, errors.Join(b.CloseWrite(), b.Close()))
+		require.NoError(t, errors.Join(b.CloseWrite(), b.Close()))
 	})
 }
 
 func TestCloseWakesEveryoneAndFailsLaterCalls(t *testing.T) {
+	device.Logic(t)
 	eachStream(t, tinyStream, func(t *testing.T, a, b *rc.Conn) {
-		check(t, errOf(a.Write(noise(1, 4096))))
+		require.NoError(t, errOf(a.Write(noise(1, 4096))))
 		var reads, writes []func() error
 		for range 3 {
 			reads = append(reads, start(func() error { return errOf(a.Read(make([]byte, 1))) }))
 			writes = append(writes, start(func() error { return errOf(a.Write([]byte{1})) }))
 		}
 		<-briefly(t).Done() // they fail alike if they have not blocked yet
-		check(t, errors.Join(a.Close(), a.Close()))
+		require.NoError(t, errors.Join(a.Close(), a.Close()))
 		for i := range reads {
 			wantOpError(t, reads[i](), "read", net.ErrClosed)
 			wantOpError(t, writes[i](), "write", net.ErrClosed)
@@ -195,15 +198,17 @@ func TestCloseWakesEveryoneAndFailsLaterCalls(t *testing.T) {
 }
 
 func TestBothSidesMayCloseAtOnce(t *testing.T) {
+	device.Logic(t)
 	eachHost(t, func(t *testing.T, _ context.Context, h *cmtest.Host) {
 		for range cmtest.Scale(10, 500) {
 			a, b := streamPair(t, h, tinyStream)
-			check(t, together(2, func(i int) error { return []*rc.Conn{a, b}[i].Close() }))
+			require.NoError(t, together(2, func(i int) error { return []*rc.Conn{a, b}[i].Close() }))
 		}
 	})
 }
 
 func TestConcurrentWritesStayInOnePiece(t *testing.T) {
+	device.Logic(t)
 	const writers, size = 6, 10_000
 	eachStream(t, tinyStream, func(t *testing.T, a, b *rc.Conn) {
 		written := start(func() error {
@@ -211,15 +216,15 @@ func TestConcurrentWritesStayInOnePiece(t *testing.T) {
 		})
 		p := make([]byte, size)
 		for range writers {
-			check(t, errOf(io.ReadFull(b, p)))
+			require.NoError(t, errOf(io.ReadFull(b, p)))
 			wantBytes(t, p, bytes.Repeat(p[:1], size))
 		}
-		check(t, written())
+		require.NoError(t, written())
 	})
 }
 
 func init() {
-	rxe.RegisterRole("write and stay", func(link rxe.Link, args []string) error {
+	device.RegisterRole("write and stay", func(link device.Link, args []string) error {
 		a, err := cmtest.Named(args[0]).Open(link.Name, cmtest.Options{})
 		if err != nil {
 			return err
@@ -239,25 +244,25 @@ func init() {
 }
 
 func TestAKilledPeerIsNeverACleanEOF(t *testing.T) {
-	cmtest.Each(t, func(t *testing.T, m cmtest.Manager) {
+	cmtest.EachOnce(t, func(t *testing.T, m cmtest.Manager) {
 		l := listenStream(t, m.NewHost(t), tinyStream)
-		peer := rxe.Start(t, "write and stay", m.Name, l.Addr().String())
+		peer := device.Start(t, "write and stay", m.Name, l.Addr().String())
 		conn, err := l.Accept()
-		check(t, err)
+		require.NoError(t, err)
 		wantRead(t, conn, noise(1, 5000)[:2000])
 		peer.ReadLine()
 		blocked := start(func() error { return errOf(conn.Write(make([]byte, 1<<20))) })
 		peer.Kill()
 		wantRead(t, conn, noise(1, 5000)[2000:])
 		for _, err := range []error{errOf(conn.Read(make([]byte, 1))), blocked()} {
-			if _, ok := err.(*net.OpError); !ok || errors.Is(err, io.EOF) {
-				t.Errorf("got %v, want a *net.OpError that is no io.EOF", err)
-			}
+			assert.IsType(t, &net.OpError{}, err)
+			assert.NotErrorIs(t, err, io.EOF)
 		}
 	})
 }
 
 func TestCopyMovesAStreamInBothDirections(t *testing.T) {
+	device.Logic(t)
 	eachStream(t, smallStream, func(t *testing.T, a, b *rc.Conn) {
 		data := noise(1, 500_000)
 		echoed := start(func() error { return errors.Join(errOf(io.Copy(b, b)), b.Close()) })
@@ -267,12 +272,13 @@ func TestCopyMovesAStreamInBothDirections(t *testing.T) {
 		})
 		var got bytes.Buffer
 		received, err := io.Copy(&got, a)
-		check(t, err)
+		require.NoError(t, err)
 		wantBytes(t, got.Bytes(), data)
-		if n, err := sent(); err != nil || n != int64(len(data)) || received != n {
-			t.Errorf("copied %d bytes in and %d out: %v", n, received, err)
-		}
-		check(t, echoed())
+		n, err := sent()
+		require.NoError(t, err)
+		assert.EqualValues(t, len(data), n)
+		assert.Equal(t, n, received)
+		require.NoError(t, echoed())
 	})
 }
 
@@ -281,13 +287,14 @@ type writerFunc func([]byte) (int, error)
 func (f writerFunc) Write(p []byte) (int, error) { return f(p) }
 
 func TestWriteToConsumesOnlyWhatItsWriterTook(t *testing.T) {
+	device.Logic(t)
 	_, h := oneHost(t)
 	a, b := streamPair(t, h, nil)
-	check(t, errOf(a.Write([]byte("abcdefgh"))))
+	require.NoError(t, errOf(a.Write([]byte("abcdefgh"))))
 	refusal := errors.New("full")
-	wantErr(t, errOf(b.WriteTo(writerFunc(func([]byte) (int, error) { return 2, refusal }))), refusal)
-	wantErr(t, errOf(b.WriteTo(writerFunc(func([]byte) (int, error) { return 1, nil }))), io.ErrShortWrite)
-	wantErr(t, errOf(b.WriteTo(writerFunc(func([]byte) (int, error) { return -1, nil }))), io.ErrShortWrite)
+	require.ErrorIs(t, errOf(b.WriteTo(writerFunc(func([]byte) (int, error) { return 2, refusal }))), refusal)
+	require.ErrorIs(t, errOf(b.WriteTo(writerFunc(func([]byte) (int, error) { return 1, nil }))), io.ErrShortWrite)
+	require.ErrorIs(t, errOf(b.WriteTo(writerFunc(func([]byte) (int, error) { return -1, nil }))), io.ErrShortWrite)
 	func() {
 		defer func() { _ = recover() }()
 		_, _ = b.WriteTo(writerFunc(func([]byte) (int, error) { panic("aborted") }))
@@ -296,6 +303,7 @@ func TestWriteToConsumesOnlyWhatItsWriterTook(t *testing.T) {
 }
 
 func TestReadAndWriteAllocateNothing(t *testing.T) {
+	device.Logic(t)
 	_, h := oneHost(t)
 	a, b := streamPair(t, h, nil)
 	echoed := start(func() error { return errOf(io.Copy(b, b)) })
@@ -305,17 +313,49 @@ func TestReadAndWriteAllocateNothing(t *testing.T) {
 			return errors.Join(a.SetDeadline(time.Now().Add(cmtest.Patience)), errOf(a.Write(p)), errOf(io.ReadFull(a, p)))
 		})
 	}
-	check(t, a.Close())
-	check(t, echoed())
+	require.NoError(t, a.Close())
+	require.NoError(t, echoed())
 }
 
 func TestCloseTellsOfAFINThatCouldNotBePosted(t *testing.T) {
+	device.Logic(t)
 	eachStream(t, nil, func(t *testing.T, a, b *rc.Conn) {
-		check(t, b.Endpoint().Flush(cmtest.Context(t))) // its hello needs a's QP
-		check(t, a.Endpoint().LoseQP())
-		wantErr(t, a.Close(), net.ErrClosed, "not acknowledged")
-		if _, err := b.Read(make([]byte, 1)); err == nil || err == io.EOF {
-			t.Errorf("the peer read %v, want a failure", err)
-		}
+		require.NoError(t, b.Endpoint().Flush(cmtest.Context(t))) // its hello needs a's QP
+		require.NoError(t, a.Endpoint().LoseQP())
+		cmtest.WantError(t, a.Close(), net.ErrClosed, "not acknowledged")
+		_, err := b.Read(make([]byte, 1))
+		require.Error(t, err)
+		assert.NotErrorIs(t, err, io.EOF)
 	})
+}
+
+func TestAStreamsErrorsMatchTheErrnosOfTCP(t *testing.T) {
+	eachManager(t, func(t *testing.T, _ context.Context, h *cmtest.Host) {
+		a, b := streamPair(t, h, nil)
+		a.Endpoint().Abort(nil)
+		wantOpError(t, errOf(b.Read(make([]byte, 1))), "read", syscall.ECONNRESET)
+		err := errOf(b.Write([]byte{1}))
+		wantOpError(t, err, "write", syscall.EPIPE)
+		wantLost(t, err)
+		assert.Equal(t, errors.Is(err, rc.ErrPeerLost), errors.Is(err, syscall.ECONNRESET))
+	})
+}
+
+func TestARefusedCallLeavesAStreamAlone(t *testing.T) {
+	device.Logic(t)
+	ctx, h := oneHost(t)
+	a, b := streamPair(t, h, nil)
+	e := a.Endpoint()
+	for _, err := range []error{
+		errOf(rc.StreamClient(ctx, e)), errOf(rc.StreamServer(ctx, e)),
+		e.Send(ctx, nil), errOf(e.Post(ctx, rc.Op{})), errOf(e.Recv(ctx, nil)),
+	} {
+		require.ErrorIs(t, err, os.ErrInvalid)
+	}
+	require.NoError(t, errOf(a.Write([]byte("alive"))))
+	wantRead(t, b, []byte("alive"))
+
+	plain, peer := h.Pair(t, nil, nil)
+	require.ErrorIs(t, errOf(rc.StreamClient(ctx, plain)), os.ErrInvalid)
+	wantAlive(t, ctx, plain, peer)
 }

@@ -9,34 +9,47 @@ import (
 // peer writes to. Reads by other goroutines wait while w.Write runs.
 func (c *Conn) WriteTo(w io.Writer) (total int64, err error) {
 	for {
-		var piece []byte
-		err := c.whenReadable(func() { piece, c.in.lent = c.in.readable(), true })
+		piece, err := c.borrow()
 		if err == io.EOF {
 			return total, nil
 		} else if err != nil {
 			return total, c.opError("read", err)
 		}
-		// In thirds, so that the peer refills one while w takes the next.
-		piece = piece[:min(len(piece), len(c.in.ring)/3)]
-		n, err := c.lend(w, piece[:len(piece):len(piece)])
-		if total += int64(n); err != nil {
+		n, err := c.writeBorrowed(w, piece)
+		total += int64(n)
+		if err != nil {
 			return total, err
 		}
 	}
 }
 
-// lend takes the ring back even if w panics, as an aborted HTTP handler does.
-func (c *Conn) lend(w io.Writer, piece []byte) (n int, err error) {
+// borrow waits for bytes, and keeps other readers from them. It takes the lock.
+func (c *Conn) borrow() ([]byte, error) {
+	c.e.q.Lane.Lock()
+	defer c.e.q.Lane.Unlock()
+	if err := c.awaitReadable(); err != nil {
+		return nil, err
+	}
+	c.lent = true
+	// In thirds, so that the peer refills one while the writer takes the next.
+	n := min(len(c.flow.Readable()), len(c.flow.Ring)/3)
+	return c.flow.Readable()[:n:n], nil
+}
+
+// writeBorrowed takes the lock, and returns the ring even if w panics, as an
+// aborted HTTP handler does.
+func (c *Conn) writeBorrowed(w io.Writer, piece []byte) (n int, err error) {
 	defer func() {
-		c.e.mu.Lock()
-		defer c.e.mu.Unlock()
-		c.in.lent = false
-		c.in.consumed += uint64(n)
+		c.e.q.Lane.Lock()
+		defer c.e.q.Lane.Unlock()
+		c.lent = false
+		c.flow.Consume(n)
 		c.returnCredits()
-		c.e.cq.Wake()
+		c.e.q.Lane.Broadcast()
 	}()
 	n, err = w.Write(piece)
-	if n = min(max(n, 0), len(piece)); n < len(piece) && err == nil {
+	n = min(max(n, 0), len(piece))
+	if n < len(piece) && err == nil {
 		err = io.ErrShortWrite
 	}
 	return n, err

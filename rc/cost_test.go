@@ -14,14 +14,18 @@ import (
 	"testing"
 	"time"
 
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
 	"github.com/purerdma/purerdma/rc"
 	"github.com/purerdma/purerdma/test/fixture/cmtest"
+	"github.com/purerdma/purerdma/test/fixture/device"
 	"github.com/purerdma/purerdma/test/rxe"
 )
 
 func TestIdleStreamsCostNoGoroutineThreadOrCPU(t *testing.T) {
+	device.Logic(t)
 	const pairs = 20
 	eachHost(t, func(t *testing.T, _ context.Context, h *cmtest.Host) {
 		threads := pprof.Lookup("threadcreate")
@@ -41,21 +45,19 @@ func TestIdleStreamsCostNoGoroutineThreadOrCPU(t *testing.T) {
 			time.Sleep(200 * time.Millisecond)
 			return cmtest.CPUTime(t)-before < 10*time.Millisecond
 		})
-		if more := threads.Count() - threadsBefore; more >= pairs/2 {
-			t.Errorf("%d blocked readers took %d threads", len(conns), more)
-		}
+		assert.Less(t, threads.Count()-threadsBefore, pairs/2, "threads for %d blocked readers", len(conns))
 		for _, c := range conns {
-			check(t, errOf(c.Write([]byte{1})))
+			require.NoError(t, errOf(c.Write([]byte{1})))
 		}
-		check(t, read())
+		require.NoError(t, read())
 	})
 }
 
-func init() { rxe.RegisterRole("fill memlock", fillMemlock) }
+func init() { device.RegisterRole("fill memlock", fillMemlock) }
 
 // fillMemlock dials as an ordinary user until it may pin no more, uses every
 // stream, and prints their number and the error that stopped it.
-func fillMemlock(link rxe.Link, args []string) error {
+func fillMemlock(link device.Link, args []string) error {
 	const limit, nobody = 8 << 20, 65534
 	if err := errors.Join(unix.Setrlimit(unix.RLIMIT_MEMLOCK, &unix.Rlimit{Cur: limit, Max: limit}), syscall.Setuid(nobody)); err != nil {
 		return err
@@ -84,9 +86,14 @@ func fillMemlock(link rxe.Link, args []string) error {
 }
 
 func TestStreamsFitTheUsualMemlockLimit(t *testing.T) {
+	device.OneKernel(t, "it is slow")
+	device.OnlyRXE(t, "the kernel enforces the limit, and a NIC's rings count against it too")
 	rxe.RequireGuest(t)
 	for setting, want := range map[string]int{"default": 49, "small": 292} {
 		t.Run(setting, func(t *testing.T) {
+			if setting == "small" {
+				device.OnlyFull(t, "it makes 292 streams")
+			}
 			_, h := oneHost(t)
 			l := listenStream(t, h, tinyStream)
 			go func() {
@@ -94,14 +101,11 @@ func TestStreamsFitTheUsualMemlockLimit(t *testing.T) {
 					go func() { _, _ = io.CopyN(conn, conn, 1) }()
 				}
 			}()
-			client := rxe.Start(t, "fill memlock", l.Addr().String(), setting)
+			client := device.Start(t, "fill memlock", l.Addr().String(), setting)
 			count, stopped, _ := strings.Cut(client.ReadLine(), " ")
-			if count != strconv.Itoa(want) || !strings.Contains(stopped, "RLIMIT_MEMLOCK") {
-				t.Errorf("%s streams and then %q, want %d and then the limit", count, stopped, want)
-			}
-			if status := client.Wait(); status != 0 {
-				t.Errorf("the client exited with %d", status)
-			}
+			assert.Equal(t, strconv.Itoa(want), count)
+			assert.Contains(t, stopped, "RLIMIT_MEMLOCK")
+			assert.Zero(t, client.Wait())
 		})
 	}
 }

@@ -6,9 +6,9 @@ import (
 	"net"
 	"slices"
 	"sync"
-	"time"
 
-	"github.com/purerdma/purerdma/internal/gate"
+	"github.com/purerdma/purerdma/internal/provider"
+	"github.com/purerdma/purerdma/internal/queue"
 	"github.com/purerdma/purerdma/uverbs"
 )
 
@@ -20,37 +20,47 @@ type Endpoint struct {
 	cfg       Config
 	peer      Peer
 	port      int
+	caps      *provider.Caps
 	pd, ownPD *uverbs.PD
 	cq        *uverbs.CQ
 	qp        *uverbs.QP
 	slab      *uverbs.MR
-	stream    *Conn // nil unless it carries one
+	stream    *Conn // nil unless it is from PrepareStream
 
-	// Callers that wait for room to send, and for a message, queue here.
-	sendGate, recvGate *gate.Gate
-
+	// destroyed is closed when the QP is destroyed and OnEnd has returned.
+	destroyed chan struct{}
 	closeOnce sync.Once
-	// registering is read-held while a Region or Grant is made. It comes before mu.
+	// registering is read-held while a Region or Grant is made. It comes before the lane.
 	registering sync.RWMutex
 
-	// mu guards the rest, and a stream's state. It is held across polling,
-	// posting and the doorbell, but never while waiting.
-	mu sync.Mutex
-	sq sendQueue
-	rq recvQueue
-	// failure is why the connection ended. The QP is destroyed before mu is
-	// released, so whoever sees it set knows that the device has let go.
+	// The lock of q.Lane guards the rest, and a stream's state. Methods that are not
+	// exported need it, unless they say otherwise. No kernel call that can sleep
+	// runs under it.
+	q queue.Pair[sendNote]
+
+	// up is set while requests may be posted: from connected on, until the first
+	// of closing, ended and disconnectErr.
+	up, connected, closing, ended bool
+	// failure is why the connection ended. It is set after ended if finding the
+	// cause takes queries, and callers wait for it.
 	failure  error
 	reported bool // a caller has been given failure
-	// peerGone is the connection manager's news. It becomes the failure once
-	// no acknowledgement can be on its way any more; see NotifyPeerGone.
-	peerGone error
-	grace    *time.Timer
-	idle     *time.Timer // runs keepAlive
-	idleOp   uint64      // the last write that keepAlive has posted
-	closing  bool
-	owned    map[*registration]bool // closed with the endpoint
-	polled   [8]uverbs.Completion
+	// disconnectErr is set when the connection manager reports a disconnect. It
+	// becomes failure when the send queue drains, or after ackGrace.
+	disconnectErr error
+	// The last send and the number of receives that the device has given back,
+	// with any status. Unlike q's counts, these go on after the end.
+	sendsReturned, receivesReturned uint64
+	sendFailed                      bool // a send has completed with an error
+
+	sizes     sizeCheck
+	cells     cells
+	batch     []provider.Send // reused by Post
+	buffers   []Buffer        // those of q.Receives, with UserReceives
+	recvInto  bool            // the one receive that is posted is a RecvInto's
+	streaming bool            // the hellos are through, and only the stream may post and receive
+	timers    timers
+	owned     map[*registration]bool // closed with the endpoint
 }
 
 // PrivateData returns what the peer sent with its request or reply. It belongs
@@ -84,58 +94,61 @@ func (e *Endpoint) Info() Info {
 	}
 }
 
-// await returns once try has returned true, or with ctx's error. try runs under
-// e.mu with all completions recorded, and must return true if e.failure is set.
-func (e *Endpoint) await(ctx context.Context, queue *gate.Gate, try func() bool) error {
-	return queue.Wait(ctx, e.cq, e.cfg.Wait, func() bool {
-		e.mu.Lock()
-		e.progress()
-		done := try()
-		e.mu.Unlock()
-		return done
-	})
-}
-
-// progress records the completions, and ends the connection if its time has come.
-func (e *Endpoint) progress() {
-	if e.failure != nil {
-		return
-	}
-	if err := e.drain(); err != nil {
-		e.end(err, false)
-	} else if e.peerGone != nil && e.sq.idle() {
-		e.end(e.peerGone, false)
-	}
-}
-
-// drain empties the CQ. Of the failures in it, it reports the first that is
-// more than a flush.
-func (e *Endpoint) drain() (err error) {
-	var failed uverbs.Completion
-	for n := len(e.polled); n == len(e.polled); {
-		if n, err = e.cq.Poll(e.polled[:]); err != nil {
+// await returns once done has returned true, or with ctx's error. done runs with
+// all completions recorded, and must return true when the QP is destroyed. line
+// may be nil.
+func (e *Endpoint) await(ctx context.Context, line *queue.Line, done func() bool) error {
+	for {
+		err := e.q.Await(ctx, line, func() bool {
+			e.progress()
+			return done()
+		})
+		if err == nil || err == ctx.Err() {
 			return err
 		}
-		for i := range n {
-			c := &e.polled[i]
-			if c.ID&recvID == 0 {
-				e.sq.complete(c)
-			} else if c.Status == uverbs.StatusSuccess {
-				e.rq.complete(c)
+		// The device has failed, so the lane wakes nobody any more.
+		e.end(err)
+		e.q.Lane.Unlock()
+		<-e.destroyed
+		e.q.Lane.Lock()
+	}
+}
+
+// progress records the completions. It ends the connection if one has failed, or
+// if the peer has disconnected and nothing is in flight.
+func (e *Endpoint) progress() {
+	var failed *failedRequest
+	for polled := e.q.Polled[:]; len(polled) == len(e.q.Polled); {
+		n, err := e.q.Lane.Poll(polled)
+		if err != nil {
+			e.end(err)
+			return
+		}
+		polled = polled[:n]
+		for i := range polled {
+			c := &polled[i]
+			if c.ID == queue.ReceiveID {
+				e.receivesReturned++
+			} else {
+				e.sendsReturned = c.ID
 			}
-			if c.Status != uverbs.StatusSuccess && (failed.Status == uverbs.StatusSuccess || failed.Status == uverbs.StatusFlushed && c.Status != uverbs.StatusFlushed) {
-				failed = *c
+			switch {
+			case e.ended:
+			case c.Status != provider.StatusSuccess:
+				failed = e.recordFailure(failed, c)
+			case c.ID == queue.ReceiveID:
+				e.q.Receives.Complete(c)
+			default:
+				// The unsignalled sends before it succeeded, or they would have had their own.
+				e.q.Sends.Complete(c.ID)
 			}
 		}
 	}
-	switch {
-	case failed.Status == uverbs.StatusSuccess:
-		return nil
-	// Silence and flushes are only the echo of a peer that is known to be gone.
-	case e.peerGone != nil && (failed.Status == uverbs.StatusRetryExceeded || failed.Status == uverbs.StatusFlushed):
-		return e.peerGone
+	if failed != nil {
+		e.endAfter(failed)
+	} else if e.disconnectErr != nil && e.q.Sends.Idle() {
+		e.end(e.disconnectErr)
 	}
-	return e.explain(&failed)
 }
 
 // report returns the failure, for a caller.
@@ -144,24 +157,24 @@ func (e *Endpoint) report() error {
 	return e.failure
 }
 
-// sendBlocked tells whether nothing more may be posted. Its error is nil while
-// the cause is still to be settled, and the caller should wait.
-func (e *Endpoint) sendBlocked() (bool, error) {
+// sendErr returns why nothing more can be posted. It is nil while the connection
+// is up, and while the cause of its end is not known yet.
+func (e *Endpoint) sendErr() error {
 	switch {
 	case e.closing:
-		return true, net.ErrClosed
+		return net.ErrClosed
 	case e.failure != nil:
-		return true, e.report()
-	case e.peerGone == ErrPeerClosed:
-		return true, ErrPeerClosed
+		return e.report()
+	case e.disconnectErr == ErrPeerClosed:
+		return ErrPeerClosed
 	}
-	return e.peerGone != nil, nil
+	return nil
 }
 
-// recvEnded returns why no more messages will come, or nil.
-func (e *Endpoint) recvEnded() error {
+// recvErr returns why no more messages will come, or nil.
+func (e *Endpoint) recvErr() error {
 	switch {
-	case e.peerGone == ErrPeerClosed && (e.failure == nil || e.failure == ErrPeerClosed):
+	case e.disconnectErr == ErrPeerClosed && (!e.ended || e.failure == ErrPeerClosed):
 		return io.EOF
 	case e.failure != nil:
 		return e.report()

@@ -4,9 +4,11 @@ import (
 	"testing"
 
 	"github.com/purerdma/purerdma/test/fixture/cmtest"
+	"github.com/purerdma/purerdma/test/fixture/device"
 )
 
 func TestExamplesRun(t *testing.T) {
+	device.OneKernel(t, "it is slow")
 	for want, example := range map[string]func(){
 		"hello, then EOF": Example, "quick": ExampleEndpoint_Read, "7: ping-pong": ExampleEndpoint_Post, "echo": ExampleConn,
 	} {

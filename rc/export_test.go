@@ -1,17 +1,22 @@
 package rc
 
+import (
+	"github.com/purerdma/purerdma/internal/verbs"
+	"github.com/purerdma/purerdma/uverbs"
+)
+
 // PostedReceives counts the receives that have been posted so far.
 func (e *Endpoint) PostedReceives() uint64 {
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	return e.rq.posted
+	e.q.Lane.Lock()
+	defer e.q.Lane.Unlock()
+	return e.q.Receives.Posted
 }
 
 // PostedOps counts the operations that have been posted so far.
 func (e *Endpoint) PostedOps() uint64 {
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	return e.sq.posted
+	e.q.Lane.Lock()
+	defer e.q.Lane.Unlock()
+	return e.q.Sends.Posted
 }
 
 // Endpoint returns the connection under the stream.
@@ -20,13 +25,24 @@ func (c *Conn) Endpoint() *Endpoint { return c.e }
 // Look is what a blocked call does each time it wakes: it takes frames and
 // returns credits. It then sends as much of p as it may, without waiting.
 func (c *Conn) Look(p []byte) (sent, readable int, err error) {
-	err = c.await(func() (_ bool, err error) {
-		sent, err = c.postData(p)
-		readable = int(c.in.received - c.in.consumed)
-		return true, err
-	})
-	return sent, readable, err
+	e := c.e
+	e.q.Lane.Lock()
+	defer e.q.Lane.Unlock()
+	e.progress()
+	c.takeFrames()
+	if !e.up {
+		return 0, c.flow.Unread(), e.sendErr()
+	}
+	// One frame at most.
+	sent, err = c.postData(p[:min(len(p), c.flow.Writable(), c.cfg.WriteBuffer/2)])
+	return sent, c.flow.Unread(), err
 }
 
 // LoseQP closes the QP behind the endpoint's back, so that its next post fails.
 func (e *Endpoint) LoseQP() error { return e.qp.Close() }
+
+// Sleepers counts the calls that sleep on the CQ.
+func (e *Endpoint) Sleepers() int { return verbs.LaneOf(e.cq).Sleepers() }
+
+// QueryQP returns the QP's attributes.
+func (e *Endpoint) QueryQP() (uverbs.QPAttr, error) { return e.qp.Query() }

@@ -1,7 +1,6 @@
 package rc_test
 
 import (
-	"bytes"
 	"context"
 	"errors"
 	"io"
@@ -12,20 +11,35 @@ import (
 	"testing"
 	"time"
 
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
 	"github.com/purerdma/purerdma/rc"
 	"github.com/purerdma/purerdma/test/fixture/cmtest"
-	"github.com/purerdma/purerdma/test/rxe"
+	"github.com/purerdma/purerdma/test/fixture/device"
 )
 
-func TestMain(m *testing.M) { rxe.Main(m) }
+func TestMain(m *testing.M) { device.Main(m) }
 
 const anyAccess = rc.RemoteRead | rc.RemoteWrite | rc.RemoteAtomic
 
-var check = cmtest.Check
-
-// eachHost runs test once for each connection manager.
+// eachHost runs test once for each connection manager. The manager plays little
+// part once connected, so on rxe the short matrix has scm alone.
 func eachHost(t *testing.T, test func(t *testing.T, ctx context.Context, h *cmtest.Host)) {
-	cmtest.Each(t, func(t *testing.T, m cmtest.Manager) { test(t, cmtest.Context(t), m.NewHost(t)) })
+	for _, m := range cmtest.Managers {
+		t.Run(m.Name, func(t *testing.T) {
+			if m.Name != cmtest.SCM.Name {
+				device.Logic(t)
+			}
+			device.CheckLeaks(t)
+			test(t, cmtest.Context(t), m.NewHost(t))
+		})
+	}
+}
+
+// eachManager is eachHost for a test of what the managers do differently.
+func eachManager(t *testing.T, test func(t *testing.T, ctx context.Context, h *cmtest.Host)) {
+	cmtest.EachOnce(t, func(t *testing.T, m cmtest.Manager) { test(t, cmtest.Context(t), m.NewHost(t)) })
 }
 
 // eachPair is eachHost with a connection, of which a is the dialer.
@@ -38,7 +52,7 @@ func eachPair(t *testing.T, cfgA, cfgB *rc.Config, test func(t *testing.T, ctx c
 
 // oneHost is for a test in which the connection manager plays no part.
 func oneHost(t testing.TB) (context.Context, *cmtest.Host) {
-	rxe.CheckLeaks(t)
+	device.CheckLeaks(t)
 	return cmtest.Context(t), cmtest.SCM.NewHost(t)
 }
 
@@ -82,8 +96,6 @@ func together(n int, f func(i int) error) error {
 
 func errOf[T any](_ T, err error) error { return err }
 
-var wantErr = cmtest.WantError
-
 // isLost tells whether err is an endpoint's news of a peer that did not close in
 // good order. rdma_cm has only one kind of disconnect, so over cma it reads as a close.
 func isLost(t *testing.T, err error) bool {
@@ -95,64 +107,59 @@ func isLost(t *testing.T, err error) bool {
 
 func wantLost(t *testing.T, err error) {
 	t.Helper()
-	if !isLost(t, err) {
-		t.Fatalf("got %v, want the loss of the peer", err)
-	}
+	require.True(t, isLost(t, err), "got %v, want the loss of the peer", err)
 }
 
 func wantBytes(t testing.TB, got, want []byte) {
 	t.Helper()
-	if bytes.Equal(got, want) {
-		return
-	}
 	at := 0
 	for at < min(len(got), len(want)) && got[at] == want[at] {
 		at++
 	}
-	t.Fatalf("got %d bytes and want %d; they differ from offset %d", len(got), len(want), at)
+	// Only the start of a difference, since the whole may be megabytes.
+	part := func(p []byte) string { return string(p[at:min(at+32, len(p))]) }
+	require.Equal(t, part(want), part(got), "at offset %d of %d bytes, with %d wanted", at, len(got), len(want))
 }
 
 func wantMessage(t testing.TB, ctx context.Context, e *rc.Endpoint, want []byte) {
 	t.Helper()
 	p := make([]byte, len(want)+1)
 	n, err := e.Recv(ctx, p)
-	check(t, err)
+	require.NoError(t, err)
 	wantBytes(t, p[:n], want)
 }
 
 // wantAlive wants a message to pass from a to b.
 func wantAlive(t testing.TB, ctx context.Context, a, b *rc.Endpoint) {
 	t.Helper()
-	check(t, a.Send(ctx, []byte("alive")))
+	require.NoError(t, a.Send(ctx, []byte("alive")))
 	wantMessage(t, ctx, b, []byte("alive"))
 }
 
 func wantNoAllocs(t *testing.T, what string, f func() error) {
 	t.Helper()
 	// The result is rounded down, which leaves out the runtime's rare allocations.
-	if allocs := testing.AllocsPerRun(100, func() { check(t, f()) }); allocs != 0 {
-		t.Errorf("%s allocates %v times", what, allocs)
-	}
+	assert.Zero(t, testing.AllocsPerRun(100, func() { require.NoError(t, f()) }), "allocations of %s", what)
 }
 
 func register(t testing.TB, e *rc.Endpoint, p []byte) rc.Buffer {
 	t.Helper()
 	region, err := e.Register(p)
-	check(t, err)
+	require.NoError(t, err)
 	return region.Buffer()
 }
 
 func share(t testing.TB, e *rc.Endpoint, p []byte, access rc.Access) rc.Remote {
 	t.Helper()
 	grant, err := e.Share(p, access)
-	check(t, err)
+	require.NoError(t, err)
 	return grant.Remote()
 }
 
 func slice(t testing.TB, buf rc.Buffer, offset, length int) rc.Buffer {
 	t.Helper()
 	part, err := buf.Slice(offset, length)
-	check(t, err)
+	require.NoError(t, err)
 	return part
 }
 
@@ -160,6 +167,6 @@ func slice(t testing.TB, buf rc.Buffer, offset, length int) rc.Buffer {
 func forge(t testing.TB, addr uint64, key uint32, length int) rc.Remote {
 	t.Helper()
 	remote, err := rc.NewRemote(addr, key, length, anyAccess)
-	check(t, err)
+	require.NoError(t, err)
 	return remote
 }

@@ -1,7 +1,6 @@
 package rc_test
 
 import (
-	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -12,8 +11,12 @@ import (
 	"path/filepath"
 	"testing"
 
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
 	"github.com/purerdma/purerdma/rc"
 	"github.com/purerdma/purerdma/test/fixture/cmtest"
+	"github.com/purerdma/purerdma/test/fixture/device"
 	"github.com/purerdma/purerdma/test/rxe"
 )
 
@@ -48,9 +51,10 @@ func transfer(from, to *rc.Conn, seed, total, maxShift, readSize int) error {
 }
 
 func TestStreamCarries64MiBInWritesOfRandomSizes(t *testing.T) {
+	device.Logic(t)
 	_, h := oneHost(t)
 	a, b := streamPair(t, h, nil)
-	check(t, transfer(a, b, 1, 64<<20, 19, 50_001))
+	require.NoError(t, transfer(a, b, 1, 64<<20, 19, 50_001))
 }
 
 func TestBothSidesCanWriteAtOnce(t *testing.T) {
@@ -62,22 +66,24 @@ func TestBothSidesCanWriteAtOnce(t *testing.T) {
 		}{{nil, nil, 1 << 20, 17}, {tinyStream, odd, 200_000, 14}, {nil, tinyStream, 5000, 4}} {
 			l := listenStream(t, h, c.listener)
 			a, err := h.DialStream(ctx, l.Addr().String(), c.dialer)
-			check(t, err)
+			require.NoError(t, err)
 			b, err := l.Accept()
-			check(t, err)
+			require.NoError(t, err)
 			ends := []*rc.Conn{a.(*rc.Conn), b.(*rc.Conn)}
-			check(t, together(2, func(i int) error {
-				return transfer(ends[i], ends[1-i], i, c.total*cmtest.Scale(1, 50), c.maxShift, 777<<(6*i))
+			require.NoError(t, together(2, func(i int) error {
+				return transfer(ends[i], ends[1-i], i, c.total/4*cmtest.Rounds(1, 4, 200), c.maxShift, 777<<(6*i))
 			}))
 		}
 	})
 }
 
 func TestASlowReaderHoldsTheWriterBackWithoutARefusedPacket(t *testing.T) {
+	device.OneKernel(t, "it is slow")
+	device.OnlyRXE(t, "it reads the device's counter")
 	link := rxe.RequireGuest(t) // the counter is the whole device's
 	refused := func() []byte {
 		count, err := os.ReadFile(filepath.Join("/sys/class/infiniband", link.Name, "ports/1/hw_counters/send_rnr_err"))
-		check(t, err)
+		require.NoError(t, err)
 		return count
 	}
 	eachHost(t, func(t *testing.T, ctx context.Context, h *cmtest.Host) {
@@ -87,13 +93,13 @@ func TestASlowReaderHoldsTheWriterBackWithoutARefusedPacket(t *testing.T) {
 			before, pinned := refused(), h.Stats().Objects.PinnedBytes
 			data := noise(c.size, c.size*c.fit*3)
 			for i := range c.fit {
-				check(t, errOf(a.Write(data[i*c.size:][:c.size])))
+				require.NoError(t, errOf(a.Write(data[i*c.size:][:c.size])))
 			}
-			check(t, a.Endpoint().Flush(ctx))
+			require.NoError(t, a.Endpoint().Flush(ctx))
 			rest := data[c.fit*c.size:]
-			if sent, _, err := a.Look(rest); sent != 0 || err != nil {
-				t.Fatalf("after %d writes of %d bytes it sent %d more: %v", c.fit, c.size, sent, err)
-			}
+			sent, _, err := a.Look(rest)
+			require.NoError(t, err)
+			require.Zero(t, sent, "after %d writes of %d bytes", c.fit, c.size)
 			written := start(func() (err error) {
 				for ; len(rest) > 0 && err == nil; rest = rest[c.size:] {
 					_, err = a.Write(rest[:c.size])
@@ -102,10 +108,9 @@ func TestASlowReaderHoldsTheWriterBackWithoutARefusedPacket(t *testing.T) {
 			})
 			<-briefly(t).Done()
 			wantRead(t, b, data)
-			check(t, written())
-			if after := refused(); !bytes.Equal(before, after) || pinned != h.Stats().Objects.PinnedBytes {
-				t.Errorf("receiver-not-ready went from %s to %s, or more memory is pinned", before, after)
-			}
+			require.NoError(t, written())
+			assert.Equal(t, before, refused(), "receiver-not-ready")
+			assert.Equal(t, pinned, h.Stats().Objects.PinnedBytes)
 		}
 	})
 }
@@ -123,18 +128,19 @@ func (p *puppet) step(write, read int) bool {
 	e := p.conn.Endpoint()
 	posted, taken := e.PostedOps(), e.PostedReceives()
 	sent, readable, err := p.conn.Look(p.unsent[:min(write, len(p.unsent))])
-	check(p.t, err)
+	require.NoError(p.t, err)
 	p.unsent, read = p.unsent[sent:], min(read, readable)
 	wantRead(p.t, p.conn, p.comes[:read])
 	p.comes = p.comes[read:]
 	if e.PostedOps() != posted {
-		check(p.t, e.Flush(p.t.Context()))
+		require.NoError(p.t, e.Flush(p.t.Context()))
 		return true
 	}
 	return read > 0 || e.PostedReceives() != taken
 }
 
 func TestNoScheduleDeadlocksTheCredits(t *testing.T) {
+	device.Logic(t)
 	_, h := oneHost(t)
 	for seed := range cmtest.Scale(4, 300) {
 		random := rand.New(rand.NewPCG(uint64(seed), 1))
@@ -153,13 +159,10 @@ func TestNoScheduleDeadlocksTheCredits(t *testing.T) {
 		for rounds := 0; ; rounds++ {
 			if moved := sides[0].step(1<<20, 1<<20); !sides[1].step(1<<20, 1<<20) && !moved {
 				break
-			} else if rounds == 10_000 {
-				t.Fatalf("seed %d: the sides trade credits for ever", seed)
 			}
+			require.Less(t, rounds, 10_000, "seed %d: the sides trade credits for ever", seed)
 		}
-		if left := len(sides[0].comes) + len(sides[1].comes); left > 0 {
-			t.Fatalf("seed %d: deadlock with %d bytes to go", seed, left)
-		}
-		check(t, errors.Join(a.Close(), b.Close()))
+		require.Zero(t, len(sides[0].comes)+len(sides[1].comes), "seed %d: bytes left by a deadlock", seed)
+		require.NoError(t, errors.Join(a.Close(), b.Close()))
 	}
 }

@@ -12,8 +12,12 @@ import (
 	"testing"
 	"time"
 
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
 	"github.com/purerdma/purerdma/rc"
 	"github.com/purerdma/purerdma/test/fixture/cmtest"
+	"github.com/purerdma/purerdma/test/fixture/device"
 	"github.com/purerdma/purerdma/uverbs"
 )
 
@@ -37,15 +41,15 @@ type foreign struct {
 func dialForeign(t *testing.T, ctx context.Context, h *cmtest.Host, l net.Listener) *foreign {
 	t.Helper()
 	e, err := h.Dial(ctx, l.Addr().String(), nil, nil)
-	check(t, err)
+	require.NoError(t, err)
 	f := &foreign{t: t, ctx: ctx, e: e, ring: make([]byte, 4096), hello: make([]byte, 24)}
 	ours, be := share(t, e, f.ring, rc.RemoteWrite), binary.BigEndian
-	check(t, e.Send(ctx, be.AppendUint64(be.AppendUint32([]byte("PRDS\x01\x01\x00\x08\x00\x00\x10\x00"), ours.Key()), ours.Addr())))
-	check(t, errOf(e.Recv(ctx, f.hello)))
+	require.NoError(t, e.Send(ctx, be.AppendUint64(be.AppendUint32([]byte("PRDS\x01\x01\x00\x08\x00\x00\x10\x00"), ours.Key()), ours.Addr())))
+	require.NoError(t, errOf(e.Recv(ctx, f.hello)))
 	f.theirs = forge(t, be.Uint64(f.hello[16:]), be.Uint32(f.hello[12:]), 1<<20)
 	f.server, err = l.Accept()
-	check(t, err)
-	check(t, f.server.SetDeadline(time.Now().Add(cmtest.Patience)))
+	require.NoError(t, err)
+	require.NoError(t, f.server.SetDeadline(time.Now().Add(cmtest.Patience)))
 	return f
 }
 
@@ -55,25 +59,23 @@ func (f *foreign) frame(offset int, data []byte, header uint32) {
 	if len(data) > 0 {
 		buf = register(f.t, f.e, data)
 	}
-	check(f.t, f.e.WriteImm(f.ctx, buf, f.theirs, offset, header))
+	require.NoError(f.t, f.e.WriteImm(f.ctx, buf, f.theirs, offset, header))
 }
 
 func (f *foreign) wantFrame(length int, header uint32) {
 	f.t.Helper()
 	m, err := f.e.RecvMessage(f.ctx, nil)
-	check(f.t, err)
-	wantDescribed(f.t, m, rc.Message{IsWrite: true, Written: length, HasImm: true, Imm: header})
+	require.NoError(f.t, err)
+	require.Equal(f.t, rc.Message{IsWrite: true, Written: length, HasImm: true, Imm: header}, m)
 }
 
 func TestTheWireHoldsTheDocumentedFraming(t *testing.T) {
 	eachHost(t, func(t *testing.T, ctx context.Context, h *cmtest.Host) {
 		f := dialForeign(t, ctx, h, listenStream(t, h, tinyStream))
-		if got, want := hex.EncodeToString(f.hello[:12]), "50524453"+"01"+"02"+"007d"+"00001000"; got != want {
-			t.Errorf("the hello starts with %s, want %s", got, want)
-		}
+		assert.Equal(t, "50524453"+"01"+"02"+"007d"+"00001000", hex.EncodeToString(f.hello[:12]))
 		f.frame(0, []byte("ping"), 0)
 		wantRead(t, f.server, []byte("ping"))
-		check(t, errOf(f.server.Write([]byte("pong!"))))
+		require.NoError(t, errOf(f.server.Write([]byte("pong!"))))
 		f.wantFrame(5, 0x00800004)
 		wantBytes(t, f.ring[:5], []byte("pong!"))
 
@@ -83,7 +85,7 @@ func TestTheWireHoldsTheDocumentedFraming(t *testing.T) {
 		f.wantFrame(0, 0x008007d0)
 
 		// A write is cut at the ring's end.
-		check(t, errOf(f.server.Write(noise(2, 4096))))
+		require.NoError(t, errOf(f.server.Write(noise(2, 4096))))
 		f.wantFrame(2048, 0)
 		f.wantFrame(2043, 0)
 		f.wantFrame(5, 0)
@@ -92,17 +94,18 @@ func TestTheWireHoldsTheDocumentedFraming(t *testing.T) {
 		f.frame(2004, []byte("bye"), finBit)
 		wantRead(t, f.server, []byte("bye"))
 		wantEOF(t, f.server)
-		check(t, f.server.Close())
+		require.NoError(t, f.server.Close())
 		f.wantFrame(0, 0x80000003)
-		wantErr(t, errOf(f.e.Recv(ctx, nil)), io.EOF)
+		require.ErrorIs(t, errOf(f.e.Recv(ctx, nil)), io.EOF)
 	})
 }
 
 func TestAStreamWithoutItsFINIsTruncated(t *testing.T) {
+	device.Logic(t)
 	eachHost(t, func(t *testing.T, ctx context.Context, h *cmtest.Host) {
 		f := dialForeign(t, ctx, h, listenStream(t, h, nil))
 		f.frame(0, []byte("half"), 0)
-		check(t, f.e.Close())
+		require.NoError(t, f.e.Close())
 		got, err := io.ReadAll(f.server)
 		wantBytes(t, got, []byte("half"))
 		wantOpError(t, err, "read", io.ErrUnexpectedEOF)
@@ -110,18 +113,19 @@ func TestAStreamWithoutItsFINIsTruncated(t *testing.T) {
 }
 
 func TestAPeerThatBreaksTheFramingLosesTheConnection(t *testing.T) {
+	device.Logic(t)
 	cases := []struct {
 		name, word string
 		misbehave  func(f *foreign)
 	}{
-		{"message", "no frame", func(f *foreign) { check(f.t, f.e.SendImm(f.ctx, []byte("text"), 0)) }},
+		{"message", "no frame", func(f *foreign) { require.NoError(f.t, f.e.SendImm(f.ctx, []byte("text"), 0)) }},
 		{"false length", "overruns", func(f *foreign) { f.frame(0, append([]byte("good"), noise(1, 4089)...), 0) }},
 		{"false byte credit", "more than were sent", func(f *foreign) { f.frame(0, nil, 1) }},
 		{"false frame credit", "more than were sent", func(f *foreign) { f.frame(0, nil, oneFrame) }},
 		{"data after FIN", "after its FIN", func(f *foreign) { f.frame(0, nil, finBit); f.frame(4, []byte("x"), 0) }},
 		{"second FIN", "after its FIN", func(f *foreign) { f.frame(0, nil, finBit); f.frame(0, nil, finBit) }},
 		{"frames without credit", "without credit", func(f *foreign) {
-			check(f.t, postAndWait(f.ctx, f.e, slices.Repeat([]rc.Op{rc.WriteOp(rc.Buffer{}, f.theirs, 0).WithImm(0)}, 125)...))
+			require.NoError(f.t, postAndWait(f.ctx, f.e, slices.Repeat([]rc.Op{rc.WriteOp(rc.Buffer{}, f.theirs, 0).WithImm(0)}, 125)...))
 		}},
 	}
 	eachHost(t, func(t *testing.T, ctx context.Context, h *cmtest.Host) {
@@ -131,10 +135,10 @@ func TestAPeerThatBreaksTheFramingLosesTheConnection(t *testing.T) {
 				f := dialForeign(t, ctx, h, l)
 				f.frame(0, []byte("good"), 0)
 				c.misbehave(f)
-				check(t, f.e.Flush(ctx))
+				require.NoError(t, f.e.Flush(ctx))
 				err := errOf(f.server.Write([]byte("x")))
 				wantOpError(t, err, "write", rc.ErrFraming)
-				wantErr(t, err, rc.ErrFraming, c.word)
+				cmtest.WantError(t, err, rc.ErrFraming, c.word)
 				got, _ := io.ReadAll(f.server)
 				wantBytes(t, got, []byte("good"))
 				wantLost(t, errOf(f.e.Recv(ctx, nil)))
@@ -144,6 +148,7 @@ func TestAPeerThatBreaksTheFramingLosesTheConnection(t *testing.T) {
 }
 
 func TestAStreamOpensNoMemoryButItsRingAndOnlyToWrites(t *testing.T) {
+	device.OneKernel(t, "it is slow")
 	ctx, h := oneHost(t)
 	l := listenStream(t, h, tinyStream)
 	neighbour := dialForeign(t, ctx, h, l)
@@ -154,15 +159,16 @@ func TestAStreamOpensNoMemoryButItsRingAndOnlyToWrites(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			f := dialForeign(t, ctx, h, l)
-			wantErr(t, postAndWait(ctx, f.e, op(register(t, f.e, noise(1, 8)), f.theirs)), uverbs.StatusRemoteAccess)
-			if got, err := io.ReadAll(f.server); len(got) > 0 || err == nil {
-				t.Fatalf("the server read %d bytes and %v, want an error alone", len(got), err)
-			}
+			require.ErrorIs(t, postAndWait(ctx, f.e, op(register(t, f.e, noise(1, 8)), f.theirs)), uverbs.StatusRemoteAccess)
+			got, err := io.ReadAll(f.server)
+			require.Error(t, err)
+			assert.Empty(t, got)
 		})
 	}
 }
 
 func TestDialStreamSaysWhenThePeerIsNoStream(t *testing.T) {
+	device.Logic(t)
 	cases := []struct {
 		name  string
 		serve func(context.Context, *rc.Endpoint) error
@@ -191,9 +197,8 @@ func TestDialStreamSaysWhenThePeerIsNoStream(t *testing.T) {
 					return c.serve(ctx, e)
 				})
 				_, err := h.DialStream(ctx, h.Address, c.cfg)
-				if wantErr(t, err, c.want); errors.Is(err, io.EOF) {
-					t.Errorf("%v passes for the end of a stream", err)
-				}
+				require.ErrorIs(t, err, c.want)
+				assert.NotErrorIs(t, err, io.EOF, "it passes for the end of a stream")
 				_ = served() // the dialer may have hung up on it
 			})
 		}

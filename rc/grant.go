@@ -74,7 +74,7 @@ func Share(pd *uverbs.PD, buf []byte, access Access) (*Grant, error) {
 	if err != nil {
 		return nil, opError("share", err)
 	}
-	return &Grant{registration{mr: mr}, access}, nil
+	return &Grant{newRegistration(mr), access}, nil
 }
 
 // Share is [Share] on the endpoint's PD, for a Grant that is revoked when the

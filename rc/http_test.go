@@ -15,10 +15,13 @@ import (
 	"testing"
 	"time"
 
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
 	"github.com/purerdma/purerdma/cr"
 	"github.com/purerdma/purerdma/rc"
 	"github.com/purerdma/purerdma/test/fixture/cmtest"
-	"github.com/purerdma/purerdma/test/rxe"
+	"github.com/purerdma/purerdma/test/fixture/device"
 )
 
 // service is an HTTP server and its client, on streams.
@@ -88,6 +91,7 @@ func (s *service) call(ctx context.Context, path string, body, want []byte) erro
 }
 
 func TestHTTPRunsOverStreams(t *testing.T) {
+	device.Logic(t)
 	for name, proto := range map[string]string{"HTTP1": "HTTP/1.1", "HTTP2 over TLS": "HTTP/2.0"} {
 		t.Run(name, func(t *testing.T) {
 			eachHost(t, func(t *testing.T, ctx context.Context, h *cmtest.Host) {
@@ -96,31 +100,26 @@ func TestHTTPRunsOverStreams(t *testing.T) {
 					return s.call(ctx, "/echo", noise(size, size), append([]byte(proto), noise(size, size)...))
 				}
 				for size := range 3 {
-					check(t, echo(size))
+					require.NoError(t, echo(size))
 				}
-				if dials := s.dials.Load(); dials != 1 {
-					t.Errorf("three requests in a row took %d connections", dials)
-				}
-				check(t, together(8, func(i int) error { return errors.Join(echo(i), echo(i*20_000), echo(100+i)) }))
+				assert.EqualValues(t, 1, s.dials.Load(), "connections for three requests in a row")
+				require.NoError(t, together(8, func(i int) error { return errors.Join(echo(i), echo(i*20_000), echo(100+i)) }))
 
 				impatient, cancel := context.WithCancel(ctx)
 				abandoned := start(func() error { return s.call(impatient, "/wait", nil, nil) })
 				<-s.waiting
 				cancel()
-				wantErr(t, abandoned(), context.Canceled)
-				wantErr(t, <-s.ended, context.Canceled)
-				check(t, echo(1))
+				require.ErrorIs(t, abandoned(), context.Canceled)
+				require.ErrorIs(t, <-s.ended, context.Canceled)
+				require.NoError(t, echo(1))
 
 				inFlight := start(func() error { return s.call(ctx, "/wait", nil, []byte("released")) })
 				<-s.waiting
 				s.client.CloseIdleConnections() // Shutdown gives one that was never used five seconds
 				s.Config.RegisterOnShutdown(sync.OnceFunc(func() { close(s.release) }))
-				check(t, s.Config.Shutdown(ctx))
-				check(t, errors.Join(inFlight(), <-s.ended))
-				if conn, err := h.DialStream(ctx, s.Listener.Addr().String(), nil); err == nil {
-					conn.Close()
-					t.Error("the port still accepts after Shutdown")
-				}
+				require.NoError(t, s.Config.Shutdown(ctx))
+				require.NoError(t, errors.Join(inFlight(), <-s.ended))
+				assert.Error(t, errOf(h.DialStream(ctx, s.Listener.Addr().String(), nil)), "the port still accepts after Shutdown")
 			})
 		})
 	}
@@ -129,49 +128,48 @@ func TestHTTPRunsOverStreams(t *testing.T) {
 func (s *service) wantServing(t *testing.T, ctx context.Context) {
 	t.Helper()
 	s.client.CloseIdleConnections()
-	check(t, s.call(ctx, "/echo", nil, []byte("HTTP/1.1")))
+	require.NoError(t, s.call(ctx, "/echo", nil, []byte("HTTP/1.1")))
 }
 
 func TestClientsThatAreNoStreamsDoNotEndServe(t *testing.T) {
+	device.Logic(t)
 	eachHost(t, func(t *testing.T, ctx context.Context, h *cmtest.Host) {
 		s := startService(t, h, false)
 		address := s.Listener.Addr().String()
 		for _, first := range [][]byte{[]byte("GET / HTTP/1.1\r\n\r\n"), nil, make([]byte, 4096)} {
 			e, err := h.Dial(ctx, address, nil, nil)
-			check(t, err)
-			check(t, errOf(e.Recv(ctx, make([]byte, 24))))
+			require.NoError(t, err)
+			require.NoError(t, errOf(e.Recv(ctx, make([]byte, 24))))
 			_ = e.Send(ctx, first) // the long one is refused
-			if _, err := e.Recv(ctx, nil); !isLost(t, err) && !errors.Is(err, rc.ErrTooLarge) {
-				t.Fatalf("a first message of %d bytes got %v, want to be hung up on", len(first), err)
-			}
+			_, err = e.Recv(ctx, nil)
+			require.True(t, isLost(t, err) || errors.Is(err, rc.ErrTooLarge), "a first message of %d bytes got %v", len(first), err)
 		}
 		u, err := h.NewUD(nil)
-		check(t, err)
-		if _, err := h.DialUD(ctx, u, address, nil); err == nil {
-			t.Error("a stream listener accepted a UD peer")
-		}
+		require.NoError(t, err)
+		assert.Error(t, errOf(h.DialUD(ctx, u, address, nil)), "a stream listener accepted a UD peer")
 		s.wantServing(t, ctx)
 	})
 }
 
 func TestAClientThatSendsNoHelloHoldsUpNobodyAndTimesOut(t *testing.T) {
+	device.Logic(t)
 	eachHost(t, func(t *testing.T, ctx context.Context, h *cmtest.Host) {
 		patient := listenStream(t, h, &rc.StreamConfig{HelloTimeout: time.Hour})
 		for range cmtest.Scale(5, 140) { // more than the listener starts at once, if there is time
-			check(t, errOf(h.Dial(ctx, patient.Addr().String(), nil, nil)))
+			require.NoError(t, errOf(h.Dial(ctx, patient.Addr().String(), nil, nil)))
 		}
 		good, err := h.DialStream(ctx, patient.Addr().String(), nil)
-		check(t, err)
+		require.NoError(t, err)
 		accepted, err := patient.Accept()
-		check(t, err)
-		check(t, errOf(good.Write([]byte("good"))))
+		require.NoError(t, err)
+		require.NoError(t, errOf(good.Write([]byte("good"))))
 		wantRead(t, accepted, []byte("good"))
-		check(t, patient.Close())
+		require.NoError(t, patient.Close())
 		wantOpError(t, errOf(patient.Accept()), "accept", net.ErrClosed)
 
 		strict := listenStream(t, h, &rc.StreamConfig{HelloTimeout: 30 * time.Millisecond})
 		e, err := h.Dial(ctx, strict.Addr().String(), nil, nil)
-		check(t, err)
+		require.NoError(t, err)
 		for err == nil {
 			_, err = e.Recv(ctx, make([]byte, 24))
 		}
@@ -180,8 +178,9 @@ func TestAClientThatSendsNoHelloHoldsUpNobodyAndTimesOut(t *testing.T) {
 }
 
 func TestStalledAndStrayTCPClientsDoNotEndServe(t *testing.T) {
-	rxe.CheckLeaks(t)
-	link, ctx := rxe.Require(t), cmtest.Context(t)
+	device.Logic(t)
+	device.CheckLeaks(t)
+	link, ctx := device.Require(t), cmtest.Context(t)
 	h := cmtest.SCM.NewHostOn(t, link, link.Addr, cmtest.Options{HandshakeTimeout: time.Hour})
 	s := startService(t, h, false)
 	for _, c := range []struct {
@@ -189,22 +188,22 @@ func TestStalledAndStrayTCPClientsDoNotEndServe(t *testing.T) {
 		stays bool
 	}{{"", false}, {"", true}, {"\x00\x09\x00\x01", true}, {string(noise(1, 500)), true}, {"GET / HTTP/1.1\r\n\r\n", false}} {
 		conn, err := net.Dial("tcp", s.Listener.Addr().String())
-		check(t, err)
+		require.NoError(t, err)
 		defer conn.Close()
-		check(t, errOf(io.WriteString(conn, c.sends)))
+		require.NoError(t, errOf(io.WriteString(conn, c.sends)))
 		if !c.stays {
-			check(t, conn.Close())
+			require.NoError(t, conn.Close())
 		}
 	}
 
 	// This one gets its reply and never confirms.
 	poller, err := cr.NewPoller(nil)
-	check(t, err)
+	require.NoError(t, err)
 	defer poller.Close()
 	p, err := rc.Prepare(h.PD(), h.Port(), nil)
-	check(t, err)
+	require.NoError(t, err)
 	defer p.Close()
-	check(t, errOf(poller.Connect(ctx, s.Listener.Addr().(*net.TCPAddr).AddrPort(), func(netip.AddrPort) (cr.Message, error) {
+	require.NoError(t, errOf(poller.Connect(ctx, s.Listener.Addr().(*net.TCPAddr).AddrPort(), func(netip.AddrPort) (cr.Message, error) {
 		return cr.Message{Type: cr.RC, QPN: p.QPN(), GID: link.Addr.As16(), MTU: 1024}, nil
 	})))
 	s.wantServing(t, ctx)

@@ -13,9 +13,11 @@ import (
 	"testing"
 	"time"
 
+	"github.com/stretchr/testify/require"
+
 	"github.com/purerdma/purerdma/rc"
 	"github.com/purerdma/purerdma/test/fixture/cmtest"
-	"github.com/purerdma/purerdma/test/rxe"
+	"github.com/purerdma/purerdma/test/fixture/device"
 	"github.com/purerdma/purerdma/uverbs"
 )
 
@@ -26,7 +28,7 @@ func TestMessagesOfEverySizeArriveInEveryWaitMode(t *testing.T) {
 			a, b := h.Pair(t, cfg, cfg)
 			for _, size := range []int{0, 1, 255, 256, 257, 1023, 1024, 1025, 70001, 4096, 0} {
 				p := noise(size, size)
-				check(t, a.Send(ctx, p))
+				require.NoError(t, a.Send(ctx, p))
 				clear(p) // Send has its copy
 				wantMessage(t, ctx, b, noise(size, size))
 				a, b = b, a
@@ -37,25 +39,19 @@ func TestMessagesOfEverySizeArriveInEveryWaitMode(t *testing.T) {
 
 func TestImmediateDataTravelsWithAMessage(t *testing.T) {
 	eachPair(t, nil, nil, func(t *testing.T, ctx context.Context, a, b *rc.Endpoint) {
-		check(t, a.SendImm(ctx, []byte("one"), 0x01020304))
-		check(t, a.SendImm(ctx, nil, 0))
-		check(t, a.Send(ctx, []byte("x")))
+		require.NoError(t, a.SendImm(ctx, []byte("one"), 0x01020304))
+		require.NoError(t, a.SendImm(ctx, nil, 0))
+		require.NoError(t, a.Send(ctx, []byte("x")))
 		for _, want := range []rc.Message{{Len: 3, Imm: 0x01020304, HasImm: true}, {HasImm: true}, {Len: 1}} {
 			got, err := b.RecvMessage(ctx, make([]byte, 8))
-			check(t, err)
-			wantDescribed(t, got, want)
+			require.NoError(t, err)
+			require.Equal(t, want, got)
 		}
 	})
 }
 
-func wantDescribed(t *testing.T, got, want rc.Message) {
-	t.Helper()
-	if got, want := fmt.Sprintf("%+v", got), fmt.Sprintf("%+v", want); got != want {
-		t.Fatalf("got message %s, want %s", got, want)
-	}
-}
-
 func TestEachMessageOfManySendersReachesOneOfManyReceivers(t *testing.T) {
+	device.Logic(t)
 	const workers = 8
 	each := cmtest.Scale(60, 2000)
 	message := func(id int) []byte {
@@ -72,7 +68,7 @@ func TestEachMessageOfManySendersReachesOneOfManyReceivers(t *testing.T) {
 				return err
 			})
 		})
-		check(t, together(workers, func(w int) error {
+		require.NoError(t, together(workers, func(w int) error {
 			p, next := make([]byte, 4096), make([]int, workers)
 			for range each {
 				n, err := ends[w%2].Recv(ctx, p)
@@ -87,59 +83,60 @@ func TestEachMessageOfManySendersReachesOneOfManyReceivers(t *testing.T) {
 			}
 			return nil
 		}))
-		check(t, sent())
+		require.NoError(t, sent())
 	})
 }
 
 func TestAFullQueueBlocksSendAndCancellingItSendsNothing(t *testing.T) {
 	eachPair(t, &rc.Config{SendDepth: 3}, &rc.Config{RecvDepth: 2}, func(t *testing.T, ctx context.Context, a, b *rc.Endpoint) {
 		for i := range 3 + 2 {
-			check(t, a.Send(ctx, noise(i, 1000)))
+			require.NoError(t, a.Send(ctx, noise(i, 1000)))
 		}
-		wantErr(t, a.Send(briefly(t), []byte("timed out")), context.DeadlineExceeded)
-		wantErr(t, a.Flush(briefly(t)), context.DeadlineExceeded)
+		require.ErrorIs(t, a.Send(briefly(t), []byte("timed out")), context.DeadlineExceeded)
+		require.ErrorIs(t, a.Flush(briefly(t)), context.DeadlineExceeded)
 		blocked := start(func() error { return a.Send(ctx, noise(5, 1000)) })
 		for i := range 6 {
 			wantMessage(t, ctx, b, noise(i, 1000))
 		}
-		check(t, blocked())
-		wantErr(t, a.Send(cancelled(), []byte("cancelled")), context.Canceled)
-		check(t, a.Flush(ctx))
+		require.NoError(t, blocked())
+		require.ErrorIs(t, a.Send(cancelled(), []byte("cancelled")), context.Canceled)
+		require.NoError(t, a.Flush(ctx))
 		wantAlive(t, ctx, a, b)
 	})
 }
 
 func TestRecvThatIsCancelledOrShortLosesNoMessage(t *testing.T) {
+	device.Logic(t)
 	eachPair(t, nil, nil, func(t *testing.T, ctx context.Context, a, b *rc.Endpoint) {
 		patient := cmtest.Go(func() (int, error) { return b.Recv(ctx, make([]byte, 8)) })
 		for range 2 {
-			wantErr(t, errOf(b.Recv(briefly(t), nil)), context.DeadlineExceeded)
+			require.ErrorIs(t, errOf(b.Recv(briefly(t), nil)), context.DeadlineExceeded)
 		}
-		check(t, a.Send(ctx, []byte("first")))
-		if n, err := patient(); n != 5 || err != nil {
-			t.Fatalf("the other receiver got %d, %v", n, err)
-		}
-		check(t, a.Send(ctx, []byte("second")))
-		wantErr(t, errOf(b.Recv(cancelled(), make([]byte, 8))), context.Canceled)
-		wantErr(t, errOf(b.Recv(ctx, make([]byte, 5))), io.ErrShortBuffer, "6 bytes")
+		require.NoError(t, a.Send(ctx, []byte("first")))
+		n, err := patient()
+		require.NoError(t, err)
+		require.Equal(t, 5, n)
+		require.NoError(t, a.Send(ctx, []byte("second")))
+		require.ErrorIs(t, errOf(b.Recv(cancelled(), make([]byte, 8))), context.Canceled)
+		cmtest.WantError(t, errOf(b.Recv(ctx, make([]byte, 5))), io.ErrShortBuffer, "6 bytes")
 		wantMessage(t, ctx, b, []byte("second"))
 	})
 }
 
 func TestATooLargeMessageSaysSo(t *testing.T) {
 	eachPair(t, nil, &rc.Config{MaxMessage: 100}, func(t *testing.T, ctx context.Context, a, b *rc.Endpoint) {
-		wantErr(t, a.Send(ctx, make([]byte, 4097)), rc.ErrTooLarge, "4097", "4096")
-		check(t, a.Send(ctx, noise(1, 100)))
+		cmtest.WantError(t, a.Send(ctx, make([]byte, 4097)), rc.ErrTooLarge, "4097", "4096")
+		require.NoError(t, a.Send(ctx, noise(1, 100)))
 
-		wantErr(t, a.Send(ctx, make([]byte, 101)), rc.ErrTooLarge, "101 bytes", "peer")
-		wantErr(t, a.Send(ctx, nil), rc.ErrTooLarge)
+		cmtest.WantError(t, a.Send(ctx, make([]byte, 101)), rc.ErrTooLarge, "101 bytes", "peer")
+		require.ErrorIs(t, a.Send(ctx, nil), rc.ErrTooLarge)
 		wantMessage(t, ctx, b, noise(1, 100))
-		wantErr(t, errOf(b.Recv(ctx, make([]byte, 200))), rc.ErrTooLarge, "100 bytes")
+		cmtest.WantError(t, errOf(b.Recv(ctx, make([]byte, 200))), rc.ErrTooLarge, "100 bytes")
 	})
 }
 
 func TestCloseDeliversEveryMessageBeforeEOF(t *testing.T) {
-	eachHost(t, func(t *testing.T, ctx context.Context, h *cmtest.Host) {
+	eachManager(t, func(t *testing.T, ctx context.Context, h *cmtest.Host) {
 		const count = 12
 		for _, dialerCloses := range []bool{true, false} {
 			cfg := &rc.Config{RecvDepth: 3, Linger: cmtest.Patience}
@@ -148,53 +145,53 @@ func TestCloseDeliversEveryMessageBeforeEOF(t *testing.T) {
 				a, b = b, a
 			}
 			for i := range count {
-				check(t, a.Send(ctx, noise(i, 200)))
+				require.NoError(t, a.Send(ctx, noise(i, 200)))
 			}
 			closed := start(a.Close)
 			for i := range count {
 				wantMessage(t, ctx, b, noise(i, 200))
 			}
 			for range 2 {
-				if _, err := b.Recv(ctx, nil); err != io.EOF {
-					t.Fatalf("got %v, want a bare io.EOF", err)
-				}
+				require.Same(t, io.EOF, errOf(b.Recv(ctx, nil)))
 			}
-			check(t, closed())
-			wantErr(t, b.Send(ctx, nil), rc.ErrPeerClosed)
-			wantErr(t, a.Send(ctx, nil), net.ErrClosed)
-			wantErr(t, a.Flush(ctx), net.ErrClosed)
-			wantErr(t, errOf(a.Recv(ctx, nil)), net.ErrClosed)
-			wantErr(t, errOf(a.Register(make([]byte, 1))), net.ErrClosed)
-			check(t, b.Close())
+			require.NoError(t, closed())
+			require.ErrorIs(t, b.Send(ctx, nil), rc.ErrPeerClosed)
+			require.ErrorIs(t, a.Send(ctx, nil), net.ErrClosed)
+			require.ErrorIs(t, a.Flush(ctx), net.ErrClosed)
+			require.ErrorIs(t, errOf(a.Recv(ctx, nil)), net.ErrClosed)
+			require.ErrorIs(t, errOf(a.Register(make([]byte, 1))), net.ErrClosed)
+			require.NoError(t, b.Close())
 		}
 	})
 }
 
 func TestCloseReportsMessagesThatThePeerNeverTook(t *testing.T) {
+	device.Logic(t)
 	eachPair(t, &rc.Config{Linger: 30 * time.Millisecond}, &rc.Config{RecvDepth: 1}, func(t *testing.T, ctx context.Context, a, b *rc.Endpoint) {
 		for i := range 3 {
-			check(t, a.Send(ctx, noise(i, 10)))
+			require.NoError(t, a.Send(ctx, noise(i, 10)))
 		}
-		wantErr(t, a.Close(), os.ErrDeadlineExceeded, "2 operations")
+		cmtest.WantError(t, a.Close(), os.ErrDeadlineExceeded, "2 operations")
 		wantMessage(t, ctx, b, noise(0, 10))
 		wantLost(t, errOf(b.Recv(ctx, nil)))
 	})
 }
 
 func TestAbortGivesItsCauseHereAndAFailureThere(t *testing.T) {
-	eachPair(t, nil, nil, func(t *testing.T, ctx context.Context, a, b *rc.Endpoint) {
+	eachManager(t, func(t *testing.T, ctx context.Context, h *cmtest.Host) {
+		a, b := h.Pair(t, nil, nil)
 		blocked := start(func() error { return errOf(a.Recv(ctx, nil)) })
 		cause := errors.New("enough")
 		a.Abort(cause)
 		a.Abort(nil)
-		wantErr(t, blocked(), cause)
-		wantErr(t, a.Send(ctx, nil), rc.ErrAborted, "enough")
+		require.ErrorIs(t, blocked(), cause)
+		cmtest.WantError(t, a.Send(ctx, nil), rc.ErrAborted, "enough")
 		wantLost(t, errOf(b.Recv(ctx, nil)))
 	})
 }
 
 func init() {
-	rxe.RegisterRole("send and stay", func(link rxe.Link, args []string) error {
+	device.RegisterRole("send and stay", func(link device.Link, args []string) error {
 		a, err := cmtest.Named(args[0]).Open(link.Name, cmtest.Options{})
 		if err != nil {
 			return err
@@ -213,13 +210,13 @@ func init() {
 }
 
 func TestAKilledPeerIsAnErrorAfterItsLastMessage(t *testing.T) {
-	cmtest.Each(t, func(t *testing.T, m cmtest.Manager) {
+	cmtest.EachOnce(t, func(t *testing.T, m cmtest.Manager) {
 		ctx, h := cmtest.Context(t), m.NewHost(t)
-		peer := rxe.Start(t, "send and stay", m.Name, h.Address)
+		peer := device.Start(t, "send and stay", m.Name, h.Address)
 		req, err := h.Listener.Next(ctx)
-		check(t, err)
+		require.NoError(t, err)
 		e, err := req.Accept(ctx, nil, nil)
-		check(t, err)
+		require.NoError(t, err)
 		peer.ReadLine()
 		peer.Kill()
 		wantMessage(t, ctx, e, []byte("last words"))
@@ -229,6 +226,7 @@ func TestAKilledPeerIsAnErrorAfterItsLastMessage(t *testing.T) {
 }
 
 func TestSendAndRecvAllocateNothing(t *testing.T) {
+	device.OneKernel(t, "it is slow")
 	ctx, h := oneHost(t)
 	for _, mode := range []uverbs.WaitMode{uverbs.WaitAuto, uverbs.WaitSleep} {
 		a, b := h.Pair(t, &rc.Config{Wait: mode}, &rc.Config{Wait: mode})
@@ -239,8 +237,8 @@ func TestSendAndRecvAllocateNothing(t *testing.T) {
 				return errors.Join(a.Send(ctx, p), errOf(a.Recv(ctx, p)))
 			})
 		}
-		check(t, a.Close())
-		check(t, echoed())
+		require.NoError(t, a.Close())
+		require.NoError(t, echoed())
 	}
 }
 

@@ -1,21 +1,43 @@
 package rc
 
 import (
+	"cmp"
 	"context"
 	"encoding/binary"
 	"fmt"
+	"math/bits"
 	"os"
 
-	"github.com/purerdma/purerdma/uverbs"
+	"github.com/purerdma/purerdma/internal/provider"
+	"github.com/purerdma/purerdma/internal/queue"
 )
 
-// do posts op and waits for it. Calls from several goroutines overlap.
+// do posts op and waits for it. Calls from several goroutines overlap. It takes the lock.
 func (e *Endpoint) do(ctx context.Context, op Op) error {
-	id, err := e.post(ctx, []Op{op})
-	if err != nil {
+	if err := cmp.Or(e.check(&op), ctx.Err()); err != nil {
 		return err
 	}
-	return e.finish(ctx, id)
+	e.q.Lane.Lock()
+	defer e.q.Lane.Unlock()
+	if err := e.awaitRoom(ctx, 1, 0); err != nil {
+		return err
+	}
+	var r [1]provider.Send
+	e.enterOp(&r[0], &op)
+	return e.postAndAwait(ctx, r[:])
+}
+
+// postAndAwait posts a request that was entered and cannot be recalled: if the
+// wait for it is given up, the connection ends.
+func (e *Endpoint) postAndAwait(ctx context.Context, r []provider.Send) error {
+	id, err := r[0].ID, e.post(r)
+	if err == nil {
+		err = e.awaitSend(ctx, id)
+	}
+	if err == nil || e.q.Sends.Completed >= id {
+		return nil
+	}
+	return e.abandon(err, func() bool { return e.sendsReturned >= id })
 }
 
 // SendFrom sends buf as one message without copying it, and waits until the
@@ -56,34 +78,43 @@ func (e *Endpoint) CompareSwap(ctx context.Context, remote Remote, offset int, e
 	return old, opError("compare-and-swap", err)
 }
 
-// atomic runs op with a cell of the slab for its result.
+const (
+	cellCount = 64
+	cellSize  = 8
+)
+
+// cells is where the results of atomics land. A call holds one until it has read it.
+type cells struct {
+	queue.Memory
+	busy uint64 // a bit for each
+}
+
+// atomic runs op with a cell for its result. It takes the lock.
 func (e *Endpoint) atomic(ctx context.Context, op Op) (old uint64, err error) {
-	op.local = e.sq.cells.at(0, cellSize) // as good as any, for the check
-	if err := e.check(&op); err != nil {
+	op.local.length = cellSize
+	if err := cmp.Or(e.check(&op), ctx.Err()); err != nil {
 		return 0, err
 	}
-	var r uverbs.SendRequest
-	err = e.whenSendable(ctx, func() (bool, error) {
-		if !e.sq.hasCell() {
-			return false, nil
-		}
-		op.local = e.sq.takeCell()
-		e.sq.enterOp(&r, &op)
-		return true, e.ring(r)
-	})
-	if err != nil {
-		return 0, err // a cell that was taken went with the connection
-	}
-	if err := e.finish(ctx, r.ID); err != nil {
+	e.q.Lane.Lock()
+	defer e.q.Lane.Unlock()
+	if err := e.awaitTurn(ctx, func() bool { return e.q.Sends.Room() > 0 && ^e.cells.busy != 0 }); err != nil {
 		return 0, err
 	}
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	if !e.sq.hasCell() {
-		e.cq.Wake()
+	cell := bits.TrailingZeros64(^e.cells.busy)
+	e.cells.busy |= 1 << cell
+	sge := e.cells.SGE(cell*cellSize, cellSize)
+	r := [1]provider.Send{{
+		Op: op.kind, Compare: op.compare, Operand: op.operand, RemoteAddr: op.remote.addr + uint64(op.offset), RKey: op.remote.key,
+	}}
+	e.enter(&r[0], sge)
+	if err := e.postAndAwait(ctx, r[:]); err != nil {
+		return 0, err // the connection has ended, and needs no cell again
 	}
-	e.sq.freeCell(op.local)
-	return binary.NativeEndian.Uint64(op.local.Bytes()), nil
+	if ^e.cells.busy == 0 {
+		e.q.Lane.Broadcast()
+	}
+	e.cells.busy &^= 1 << cell
+	return binary.NativeEndian.Uint64(e.cells.At(sge)), nil
 }
 
 // Probe proves the RDMA path with an empty write, which the peer's program does
@@ -96,29 +127,10 @@ func (e *Endpoint) Probe(ctx context.Context) error {
 	}
 	limited, cancel := context.WithTimeout(ctx, e.cfg.ProbeTimeout)
 	defer cancel()
-	err := e.do(limited, emptyWrite())
+	// An empty write needs no key and no receive, and the peer's device acknowledges it.
+	err := e.do(limited, WriteOp(Buffer{}, Remote{access: RemoteWrite}, 0))
 	if err != nil && limited.Err() != nil && ctx.Err() == nil {
-		err = fmt.Errorf("%w (%w after %v)", e.unreachable(), os.ErrDeadlineExceeded, e.cfg.ProbeTimeout)
+		err = fmt.Errorf("%w (%w after %v)", e.unreachable(false), os.ErrDeadlineExceeded, e.cfg.ProbeTimeout)
 	}
 	return opError("probe", err)
-}
-
-// emptyWrite needs no key and no receive, and the peer's device acknowledges it.
-func emptyWrite() Op { return Op{kind: uverbs.OpWrite, remote: Remote{access: RemoteWrite}} }
-
-// keepAlive keeps something in flight now and then, so that a dead path fails
-// the connection. It does not wait: the completion wakes whoever does.
-func (e *Endpoint) keepAlive() {
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	if e.progress(); e.failure != nil || e.peerGone != nil || e.closing {
-		return
-	}
-	e.idle.Reset(e.peer.KeepAlive)
-	if e.sq.idle() {
-		var r uverbs.SendRequest
-		e.sq.enterOp(&r, new(emptyWrite()))
-		e.idleOp = r.ID
-		_ = e.ring(r) // a failure has ended the connection, and the next call reports it
-	}
 }

@@ -14,8 +14,12 @@ import (
 	"syscall"
 	"testing"
 
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
 	"github.com/purerdma/purerdma/rc"
 	"github.com/purerdma/purerdma/test/fixture/cmtest"
+	"github.com/purerdma/purerdma/test/fixture/device"
 	"github.com/purerdma/purerdma/uverbs"
 )
 
@@ -24,9 +28,9 @@ func TestWriteAndReadTouchOnlyTheirRange(t *testing.T) {
 		const size = 100_000
 		theirs, want := noise(0, size), noise(0, size)
 		handle, err := share(t, b, theirs, anyAccess).MarshalBinary()
-		check(t, err)
+		require.NoError(t, err)
 		var remote rc.Remote
-		check(t, remote.UnmarshalBinary(handle))
+		require.NoError(t, remote.UnmarshalBinary(handle))
 		ours := register(t, a, make([]byte, size+2))
 		for i, at := range []struct{ offset, length int }{
 			{0, size}, {0, 0}, {size, 0}, {size - 1, 1}, {3, 256}, {5, 257}, {4090, 1025}, {777, 65536},
@@ -34,13 +38,13 @@ func TestWriteAndReadTouchOnlyTheirRange(t *testing.T) {
 			buf, data := slice(t, ours, 1, at.length), noise(i+1, at.length)
 			copy(buf.Bytes(), data)
 			copy(want[at.offset:], data)
-			check(t, a.Write(ctx, buf, remote, at.offset))
+			require.NoError(t, a.Write(ctx, buf, remote, at.offset))
 			wantBytes(t, theirs, want)
 
 			clear(ours.Bytes())
 			part, err := remote.Slice(at.offset, at.length)
-			check(t, err)
-			check(t, a.Read(ctx, buf, part, 0))
+			require.NoError(t, err)
+			require.NoError(t, a.Read(ctx, buf, part, 0))
 			wantBytes(t, ours.Bytes(), slices.Concat([]byte{0}, data, make([]byte, size+1-at.length)))
 		}
 		wantAlive(t, ctx, a, b) // and the peer's Recv has seen none of it
@@ -55,10 +59,10 @@ func TestWriteImmTellsThePeerOnceTheBytesAreThere(t *testing.T) {
 			buf := slice(t, register(t, a, noise(size, size+1)), 0, size)
 			written := start(func() error { return a.WriteImm(ctx, buf, remote, 100, 0xfeed0000+uint32(size)) })
 			m, err := b.RecvMessage(ctx, nil)
-			check(t, err)
-			wantDescribed(t, m, rc.Message{IsWrite: true, Written: size, HasImm: true, Imm: 0xfeed0000 + uint32(size)})
+			require.NoError(t, err)
+			require.Equal(t, rc.Message{IsWrite: true, Written: size, HasImm: true, Imm: 0xfeed0000 + uint32(size)}, m)
 			wantBytes(t, theirs[100:100+size], buf.Bytes())
-			check(t, written())
+			require.NoError(t, written())
 		}
 	})
 }
@@ -70,9 +74,8 @@ func TestAtomicsReturnTheOldValueAndChangeOnlyTheirNumber(t *testing.T) {
 		step := func(wantOld, wantNew uint64) func(uint64, error) {
 			return func(old uint64, err error) {
 				t.Helper()
-				if check(t, err); old != wantOld {
-					t.Fatalf("the old value is %#x, want %#x", old, wantOld)
-				}
+				require.NoError(t, err)
+				require.Equal(t, wantOld, old)
 				wantBytes(t, theirs, slices.Concat(make([]byte, 8), binary.NativeEndian.AppendUint64(nil, wantNew), make([]byte, 8)))
 			}
 		}
@@ -86,13 +89,14 @@ func TestAtomicsReturnTheOldValueAndChangeOnlyTheirNumber(t *testing.T) {
 
 // More callers than the endpoint has cells for results, and than its queue holds.
 func TestFetchAddFromManyGoroutinesHandsOutEachNumberOnce(t *testing.T) {
+	device.Logic(t)
 	const callers, each = 100, 3
 	eachHost(t, func(t *testing.T, ctx context.Context, h *cmtest.Host) {
 		for _, cfg := range []*rc.Config{{SendDepth: 127}, {SendDepth: 2, ReadDepth: 1}} {
 			a, b := h.Pair(t, cfg, nil)
 			remote := share(t, b, make([]byte, 8), rc.RemoteAtomic)
 			seen := make([]atomic.Bool, callers*each)
-			check(t, together(callers, func(int) error {
+			require.NoError(t, together(callers, func(int) error {
 				for range each {
 					if old, err := a.FetchAdd(ctx, remote, 0, 1); err != nil {
 						return err
@@ -107,11 +111,12 @@ func TestFetchAddFromManyGoroutinesHandsOutEachNumberOnce(t *testing.T) {
 }
 
 func TestReadsAndWritesFromManyGoroutinesShareASmallQueue(t *testing.T) {
+	device.Logic(t)
 	const callers, size = 12, 3000
 	eachPair(t, &rc.Config{SendDepth: 3}, &rc.Config{ReadDepth: 2}, func(t *testing.T, ctx context.Context, a, b *rc.Endpoint) {
 		remote := share(t, b, make([]byte, callers*size), anyAccess)
 		all := register(t, a, make([]byte, callers*size))
-		check(t, together(callers, func(w int) error {
+		require.NoError(t, together(callers, func(w int) error {
 			buf, err := all.Slice(w*size, size)
 			for i := 0; i < cmtest.Scale(10, 500) && err == nil; i++ {
 				data := noise(w+i*callers, size)
@@ -132,44 +137,46 @@ func TestTheCallersOwnMappingsServeAsRegionsAndGrants(t *testing.T) {
 	a, b := h.Pair(t, nil, nil)
 	mapping := func(seed, protection int) []byte {
 		p, err := syscall.Mmap(-1, 0, 8192, syscall.PROT_READ|syscall.PROT_WRITE, syscall.MAP_ANON|syscall.MAP_PRIVATE)
-		check(t, err)
-		t.Cleanup(func() { check(t, syscall.Munmap(p)) })
+		require.NoError(t, err)
+		t.Cleanup(func() { require.NoError(t, syscall.Munmap(p)) })
 		copy(p, noise(seed, len(p)))
-		check(t, syscall.Mprotect(p, protection))
+		require.NoError(t, syscall.Mprotect(p, protection))
 		return p
 	}
 	fixed, open := mapping(1, syscall.PROT_READ), mapping(2, syscall.PROT_READ|syscall.PROT_WRITE)
 
 	source, remote := register(t, a, fixed), share(t, b, open, anyAccess)
-	check(t, a.Write(ctx, source, remote, 0))
+	require.NoError(t, a.Write(ctx, source, remote, 0))
 	wantBytes(t, open, fixed)
-	wantErr(t, a.Read(ctx, source, remote, 0), os.ErrPermission, "read-only")
+	cmtest.WantError(t, a.Read(ctx, source, remote, 0), os.ErrPermission, "read-only")
 
 	clear(open)
-	check(t, a.Read(ctx, register(t, a, open), share(t, b, fixed, rc.RemoteRead), 0))
+	require.NoError(t, a.Read(ctx, register(t, a, open), share(t, b, fixed, rc.RemoteRead), 0))
 	wantBytes(t, open, fixed)
-	wantErr(t, errOf(b.Share(fixed, rc.RemoteWrite)), syscall.EFAULT, "read-only")
+	cmtest.WantError(t, errOf(b.Share(fixed, rc.RemoteWrite)), syscall.EFAULT, "read-only")
 }
 
 func TestRegionsAndGrantsOfAPDServeAllItsEndpoints(t *testing.T) {
+	device.Logic(t)
 	eachHost(t, func(t *testing.T, ctx context.Context, h *cmtest.Host) {
 		region, err := rc.Register(h.PD(), make([]byte, 500))
-		check(t, err)
+		require.NoError(t, err)
 		defer region.Close()
 		grant, err := rc.Share(h.PD(), noise(1, 1000), rc.RemoteRead)
-		check(t, err)
+		require.NoError(t, err)
 		for i := range 2 {
 			a, b := h.Pair(t, nil, nil)
-			check(t, a.Read(ctx, region.Buffer(), grant.Remote(), i*500))
+			require.NoError(t, a.Read(ctx, region.Buffer(), grant.Remote(), i*500))
 			wantBytes(t, region.Buffer().Bytes(), noise(1, 1000)[i*500:][:500])
-			check(t, errors.Join(a.Close(), b.Close()))
+			require.NoError(t, errors.Join(a.Close(), b.Close()))
 		}
-		check(t, grant.Revoke())
-		check(t, grant.Revoke())
+		require.NoError(t, grant.Revoke())
+		require.NoError(t, grant.Revoke())
 	})
 }
 
 func TestMistakesAreRefusedBeforeTheyCostTheConnection(t *testing.T) {
+	device.Logic(t)
 	ctx, h := oneHost(t)
 	a, b := h.Pair(t, nil, nil)
 	stranger, _ := h.Pair(t, &rc.Config{PrivatePD: true}, nil)
@@ -177,10 +184,10 @@ func TestMistakesAreRefusedBeforeTheyCostTheConnection(t *testing.T) {
 	remote, readOnly := share(t, b, theirs, anyAccess), share(t, b, theirs, rc.RemoteRead)
 	buf := register(t, a, make([]byte, 16))
 	closed, err := a.Register(make([]byte, 8))
-	check(t, err)
-	check(t, closed.Close())
+	require.NoError(t, err)
+	require.NoError(t, closed.Close())
 	foreignTicket, err := stranger.Post(ctx, rc.Op{})
-	check(t, err)
+	require.NoError(t, err)
 	post := func(op rc.Op) error { return errOf(a.Post(ctx, rc.WriteOp(buf, remote, 0), op)) }
 
 	for _, c := range []struct {
@@ -208,7 +215,7 @@ func TestMistakesAreRefusedBeforeTheyCostTheConnection(t *testing.T) {
 		{"no access", errOf(a.Share(theirs, 0)), os.ErrInvalid, "access"},
 		{"no PD", errOf(rc.Register(nil, theirs)), os.ErrInvalid, "PD"},
 	} {
-		t.Run(c.name, func(t *testing.T) { wantErr(t, c.err, c.want, c.word) })
+		t.Run(c.name, func(t *testing.T) { cmtest.WantError(t, c.err, c.want, c.word) })
 	}
 	wantAlive(t, ctx, a, b)
 	wantBytes(t, theirs, noise(1, 64))
@@ -235,7 +242,7 @@ func TestThePeersDeviceRefusesWhatWasNotGranted(t *testing.T) {
 			return rc.FetchAddOp(buf, to.forged, 0, 1)
 		}},
 		{"revoked", anyAccess, func(t *testing.T, buf rc.Buffer, to target) rc.Op {
-			check(t, to.Revoke())
+			require.NoError(t, to.Revoke())
 			return rc.ReadOp(buf, to.Remote(), 0)
 		}},
 	}
@@ -245,14 +252,13 @@ func TestThePeersDeviceRefusesWhatWasNotGranted(t *testing.T) {
 				a, b := h.Pair(t, nil, nil)
 				theirs, buf := noise(1, 128), register(t, a, noise(2, 8))
 				grant, err := b.Share(theirs[:64], c.access)
-				check(t, err)
+				require.NoError(t, err)
 				peerFailed := start(func() error { return errOf(b.Recv(ctx, nil)) })
 				ticket, err := a.Post(ctx, c.op(t, buf, target{grant, forge(t, grant.Remote().Addr(), grant.Remote().Key(), 128)}))
-				check(t, err)
-				wantErr(t, a.Wait(ctx, ticket), uverbs.StatusRemoteAccess, "of 8 bytes", "refused")
-				if err := peerFailed(); !errors.Is(err, uverbs.StatusFlushed) && !isLost(t, err) {
-					t.Errorf("the peer got %v, want a failure", err)
-				}
+				require.NoError(t, err)
+				cmtest.WantError(t, a.Wait(ctx, ticket), uverbs.StatusRemoteAccess, "of 8 bytes", "refused")
+				err = peerFailed()
+				assert.True(t, errors.Is(err, uverbs.StatusFlushed) || isLost(t, err), "the peer got %v", err)
 				wantBytes(t, theirs, noise(1, 128))
 				wantBytes(t, buf.Bytes(), noise(2, 8))
 			})
@@ -261,12 +267,13 @@ func TestThePeersDeviceRefusesWhatWasNotGranted(t *testing.T) {
 }
 
 func TestAPrivatePDClosesAGrantToOtherPeers(t *testing.T) {
+	device.OneKernel(t, "it is slow")
 	ctx, h := oneHost(t)
 	friend, owner := h.Pair(t, nil, &rc.Config{PrivatePD: true})
 	stranger, _ := h.Pair(t, nil, nil)
 	remote, buf := share(t, owner, noise(1, 8), rc.RemoteRead), register(t, friend, make([]byte, 8))
-	wantErr(t, stranger.Read(ctx, buf, remote, 0), uverbs.StatusRemoteAccess)
+	require.ErrorIs(t, stranger.Read(ctx, buf, remote, 0), uverbs.StatusRemoteAccess)
 	wantBytes(t, buf.Bytes(), make([]byte, 8))
-	check(t, friend.Read(ctx, buf, remote, 0))
+	require.NoError(t, friend.Read(ctx, buf, remote, 0))
 	wantBytes(t, buf.Bytes(), noise(1, 8))
 }

@@ -2,17 +2,19 @@ package rc
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"os"
 
+	"github.com/purerdma/purerdma/internal/provider"
 	"github.com/purerdma/purerdma/uverbs"
 )
 
 // Op is an operation on registered memory, for [Endpoint.Post]. It is a value,
 // and may be posted any number of times. The zero Op sends an empty message.
 type Op struct {
-	kind             uverbs.Op
-	flags            uverbs.SendFlags
+	kind             provider.Op
+	flags            provider.SendFlags
 	imm              uint32
 	hasImm           bool
 	local            Buffer
@@ -22,28 +24,28 @@ type Op struct {
 }
 
 // SendOp sends buf as one message.
-func SendOp(buf Buffer) Op { return Op{kind: uverbs.OpSend, local: buf} }
+func SendOp(buf Buffer) Op { return Op{kind: provider.OpSend, local: buf} }
 
 // ReadOp fills buf from the peer's memory, from offset on.
 func ReadOp(buf Buffer, remote Remote, offset int) Op {
-	return Op{kind: uverbs.OpRead, local: buf, remote: remote, offset: offset}
+	return Op{kind: provider.OpRead, local: buf, remote: remote, offset: offset}
 }
 
 // WriteOp writes buf to the peer's memory, from offset on.
 func WriteOp(buf Buffer, remote Remote, offset int) Op {
-	return Op{kind: uverbs.OpWrite, local: buf, remote: remote, offset: offset}
+	return Op{kind: provider.OpWrite, local: buf, remote: remote, offset: offset}
 }
 
 // FetchAddOp is [Endpoint.FetchAdd]. The old value lands in the 8 bytes of old,
 // in host order.
 func FetchAddOp(old Buffer, remote Remote, offset int, delta uint64) Op {
-	return Op{kind: uverbs.OpFetchAdd, local: old, remote: remote, offset: offset, operand: delta}
+	return Op{kind: provider.OpFetchAdd, local: old, remote: remote, offset: offset, operand: delta}
 }
 
 // CompareSwapOp is [Endpoint.CompareSwap]. The old value lands in the 8 bytes
 // of old, in host order.
 func CompareSwapOp(old Buffer, remote Remote, offset int, expected, replacement uint64) Op {
-	return Op{kind: uverbs.OpCompareSwap, local: old, remote: remote, offset: offset, compare: expected, operand: replacement}
+	return Op{kind: provider.OpCompareSwap, local: old, remote: remote, offset: offset, compare: expected, operand: replacement}
 }
 
 // WithImm returns a send or write that carries immediate data, and so takes
@@ -56,54 +58,62 @@ func (op Op) WithImm(imm uint32) Op {
 // Fenced returns an operation that starts only when all reads and atomics
 // before it are done.
 func (op Op) Fenced() Op {
-	op.flags |= uverbs.SendFenced
+	op.flags |= provider.SendFenced
 	return op
 }
 
-func (op *Op) isAtomic() bool { return op.kind == uverbs.OpFetchAdd || op.kind == uverbs.OpCompareSwap }
+func (op *Op) isAtomic() bool {
+	return op.kind == provider.OpFetchAdd || op.kind == provider.OpCompareSwap
+}
 
 // incoming tells that the operation's data comes from the peer.
-func (op *Op) incoming() bool { return op.kind == uverbs.OpRead || op.isAtomic() }
+func (op *Op) incoming() bool { return op.kind == provider.OpRead || op.isAtomic() }
 
-// check refuses what would otherwise fail the connection, or hang it.
+// check refuses what would otherwise fail the connection, or hang it. It needs no lock.
 func (e *Endpoint) check(op *Op) error {
 	if err := op.local.usable(e.pd, op.incoming()); err != nil {
 		return err
 	}
 	switch {
-	case op.kind == uverbs.OpSend:
+	case op.kind == provider.OpSend:
 		return nil
-	case op.kind == uverbs.OpWrite:
+	case op.kind == provider.OpWrite:
 		return op.remote.allows(RemoteWrite, op.offset, op.local.length)
 	case op.hasImm:
-		return fmt.Errorf("a %v carries no immediate data: %w", op.kind, os.ErrInvalid)
+		return fmt.Errorf("a %v carries no immediate data: %w", uverbs.Op(op.kind), os.ErrInvalid)
 	case e.peer.ReadDepth == 0:
 		return fmt.Errorf("the peer serves no reads or atomics: %w", os.ErrPermission)
-	case op.kind == uverbs.OpRead:
+	case op.kind == provider.OpRead:
 		return op.remote.allows(RemoteRead, op.offset, op.local.length)
 	case op.local.length != cellSize:
 		return fmt.Errorf("an atomic's old value needs 8 bytes, not %d: %w", op.local.length, os.ErrInvalid)
+	case !e.caps.Ops.Has(op.kind):
+		return fmt.Errorf("%s has no atomics: %w", e.pd.Device().Name(), errors.ErrUnsupported)
 	case (op.remote.addr+uint64(op.offset))%cellSize != 0:
 		return fmt.Errorf("an atomic needs an address aligned to 8 bytes, not %#x: %w", op.remote.addr+uint64(op.offset), os.ErrInvalid)
 	}
 	return op.remote.allows(RemoteAtomic, op.offset, cellSize)
 }
 
-// enterOp fills r, and enters it in the send queue.
-func (q *sendQueue) enterOp(r *uverbs.SendRequest, op *Op) {
+// enterOp fills r from op, and enters it in the send queue.
+func (e *Endpoint) enterOp(r *provider.Send, op *Op) *sendNote {
 	r.Op, r.Flags, r.Imm, r.Compare, r.Operand = op.kind, op.flags, op.imm, op.compare, op.operand
-	r.RemoteAddr, r.RKey, r.SGEs, r.Inline = op.remote.addr+uint64(op.offset), op.remote.key, nil, nil
-	if op.hasImm {
-		if r.Op = uverbs.OpSendImm; op.kind == uverbs.OpWrite {
-			r.Op = uverbs.OpWriteImm
-		}
+	r.RemoteAddr, r.RKey, r.SGEs = op.remote.addr+uint64(op.offset), op.remote.key, nil
+	if op.hasImm && op.kind == provider.OpWrite {
+		r.Op = provider.OpWriteImm
+	} else if op.hasImm {
+		r.Op = provider.OpSendImm
 	}
-	local := op.local
 	// Inline data is copied now, but a fenced operation may be waiting for its data.
-	if local.length <= inlineSize && !op.incoming() && op.flags&uverbs.SendFenced == 0 {
-		r.Inline, local = local.Bytes(), Buffer{}
+	if op.local.length <= e.q.Sends.Inline && !op.incoming() && op.flags&provider.SendFenced == 0 {
+		r.Inline = op.local.Bytes()
+		return e.enter(r, provider.SGE{})
 	}
-	q.enter(r, local)
+	note := e.enter(r, op.local.sge())
+	if op.local.region != nil {
+		note.regionClosed = op.local.region.closed
+	}
+	return note
 }
 
 // Ticket stands for the operations of one [Endpoint.Post], and all before them.
@@ -121,43 +131,55 @@ type Ticket struct {
 // until [Endpoint.Wait] on this ticket or a later one has returned something
 // other than its context's error, or Close has returned.
 func (e *Endpoint) Post(ctx context.Context, ops ...Op) (Ticket, error) {
-	last, err := e.post(ctx, ops)
+	for i := range ops {
+		if err := e.check(&ops[i]); err != nil {
+			return Ticket{}, opError("post", fmt.Errorf("operation %d of %d: %w", i+1, len(ops), err))
+		}
+	}
+	if len(ops) == 0 {
+		return Ticket{e: e}, nil
+	}
+	if err := ctx.Err(); err != nil {
+		return Ticket{}, opError("post", err)
+	}
+	e.q.Lane.Lock()
+	last, err := e.postOps(ctx, ops)
+	if err != nil && last != 0 {
+		err = e.abandon(err, func() bool { return e.sendsReturned >= last })
+	}
+	e.q.Lane.Unlock()
 	if err != nil {
 		return Ticket{}, opError("post", err)
 	}
 	return Ticket{e, last}, nil
 }
 
-func (e *Endpoint) post(ctx context.Context, ops []Op) (last uint64, err error) {
-	for i := range ops {
-		if err := e.check(&ops[i]); err != nil {
-			return 0, err
+// postOps returns the id of the last operation that it has posted, also with an error.
+func (e *Endpoint) postOps(ctx context.Context, ops []Op) (last uint64, err error) {
+	q := &e.q.Sends
+	for next := 0; next < len(ops) && err == nil; {
+		// Half a queue at a time keeps the device busy through a long batch.
+		least := len(ops) - next
+		if least > q.Depth {
+			least = max(q.Depth/2, 1)
 		}
-	}
-	if len(ops) == 0 {
-		return 0, nil
-	}
-	err = e.whenSendable(ctx, func() (bool, error) {
-		q := &e.sq
-		n := min(len(ops), len(q.slots))
-		if q.room() < n {
-			// Half a queue at a time keeps the device busy through a long batch.
-			if n = q.room(); len(ops) <= len(q.slots) || n < len(q.slots)/2 {
-				return false, nil
-			}
+		if err := e.awaitRoom(ctx, least, 0); err != nil {
+			return last, err
 		}
-		if len(q.batch) < n {
-			q.batch = make([]uverbs.SendRequest, min(2*n, len(q.slots)))
+		n := min(len(ops)-next, q.Room())
+		if len(e.batch) < n {
+			e.batch = make([]provider.Send, min(2*n, q.Depth))
 		}
-		for i := range n {
-			q.enterOp(&q.batch[i], &ops[i])
+		batch := e.batch[:n]
+		for i := range batch {
+			note := e.enterOp(&batch[i], &ops[next])
+			next++
+			note.position, note.batchSize = uint32(next), uint32(len(ops))
 		}
-		ops, last = ops[n:], q.posted
-		err := e.ring(q.batch[:n]...)
-		return len(ops) == 0 || err != nil, err
-	})
-	if err != nil && last != 0 {
-		err = e.abandon(err, func() bool { return false })
+		last, err = q.Posted, e.post(batch)
+		for i := range batch {
+			batch[i].Inline = nil // or it would keep a closed Region's memory in the heap
+		}
 	}
 	return last, err
 }
@@ -168,5 +190,7 @@ func (e *Endpoint) Wait(ctx context.Context, t Ticket) error {
 	if t.e != e && t.e != nil {
 		return opError("wait", fmt.Errorf("the ticket is another endpoint's: %w", os.ErrInvalid))
 	}
-	return opError("wait", e.wait(ctx, t.last))
+	e.q.Lane.Lock()
+	defer e.q.Lane.Unlock()
+	return opError("wait", e.awaitSend(ctx, t.last))
 }

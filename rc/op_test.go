@@ -4,11 +4,17 @@ import (
 	"context"
 	"encoding/binary"
 	"errors"
+	"runtime"
 	"slices"
 	"testing"
+	"weak"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
 
 	"github.com/purerdma/purerdma/rc"
 	"github.com/purerdma/purerdma/test/fixture/cmtest"
+	"github.com/purerdma/purerdma/test/fixture/device"
 	"github.com/purerdma/purerdma/uverbs"
 )
 
@@ -35,19 +41,19 @@ func TestABatchKeepsTheOrderingRules(t *testing.T) {
 			rc.CompareSwapOp(slice(t, olds, 8, 8), remote, 0, 5, 9),
 			rc.SendOp(slice(t, first, 0, 300)).WithImm(42),
 		)
-		check(t, err)
+		require.NoError(t, err)
 		p := make([]byte, 300)
 		m, err := b.RecvMessage(ctx, p)
-		check(t, err)
+		require.NoError(t, err)
 		wantBytes(t, theirs, slices.Concat(binary.NativeEndian.AppendUint64(nil, 9), second.Bytes()))
-		wantDescribed(t, m, rc.Message{Len: 300, Imm: 42, HasImm: true})
+		require.Equal(t, rc.Message{Len: 300, Imm: 42, HasImm: true}, m)
 		wantBytes(t, p, first.Bytes()[:300])
 
-		check(t, a.Wait(ctx, ticket))
+		require.NoError(t, a.Wait(ctx, ticket))
 		wantBytes(t, readBack.Bytes(), first.Bytes())
 		wantBytes(t, olds.Bytes(), binary.NativeEndian.AppendUint64(make([]byte, 8), 5))
-		check(t, a.Wait(ctx, ticket))
-		check(t, postAndWait(ctx, a))
+		require.NoError(t, a.Wait(ctx, ticket))
+		require.NoError(t, postAndWait(ctx, a))
 	})
 }
 
@@ -57,13 +63,14 @@ func TestAFencedOperationCarriesWhatAnEarlierReadBrought(t *testing.T) {
 	for _, size := range []int{3000, 257, 256, 8} { // on both sides of the inline limit
 		theirs, buf := append(noise(size, size), make([]byte, size)...), register(t, a, make([]byte, size))
 		remote := share(t, b, theirs, anyAccess)
-		check(t, postAndWait(ctx, a, rc.ReadOp(buf, remote, 0), rc.WriteOp(buf, remote, size).Fenced(), rc.SendOp(buf).Fenced()))
+		require.NoError(t, postAndWait(ctx, a, rc.ReadOp(buf, remote, 0), rc.WriteOp(buf, remote, size).Fenced(), rc.SendOp(buf).Fenced()))
 		wantBytes(t, theirs[size:], noise(size, size))
 		wantMessage(t, ctx, b, noise(size, size))
 	}
 }
 
 func TestABatchMayBeLongerThanTheQueue(t *testing.T) {
+	device.Logic(t)
 	const count, size = 50, 300
 	ctx, h := oneHost(t)
 	for _, depth := range []int{1, 2, 7, count} {
@@ -74,12 +81,13 @@ func TestABatchMayBeLongerThanTheQueue(t *testing.T) {
 		for i := range count {
 			ops = append(ops, rc.WriteOp(slice(t, ours, i*size, size), remote, i*size))
 		}
-		check(t, postAndWait(ctx, a, ops...))
+		require.NoError(t, postAndWait(ctx, a, ops...))
 		wantBytes(t, theirs, ours.Bytes())
 	}
 }
 
 func TestOneSidedOperationsAllocateNothing(t *testing.T) {
+	device.Logic(t)
 	ctx, h := oneHost(t)
 	a, b := h.Pair(t, nil, nil)
 	remote, buf := share(t, b, make([]byte, 512), anyAccess), register(t, a, make([]byte, 512))
@@ -95,7 +103,7 @@ func TestOneSidedOperationsAllocateNothing(t *testing.T) {
 func stall(t *testing.T, ctx context.Context, e *rc.Endpoint) rc.Ticket {
 	t.Helper()
 	ticket, err := e.Post(ctx, rc.Op{})
-	check(t, err)
+	require.NoError(t, err)
 	return ticket
 }
 
@@ -110,9 +118,9 @@ func TestEveryCallerGetsTheFirstCauseAndNoFlush(t *testing.T) {
 		remote := share(t, b, theirs, anyAccess)
 		stalled := stall(t, ctx, a)
 		good, err := a.Post(ctx, rc.WriteOp(buf, remote, 0))
-		check(t, err)
+		require.NoError(t, err)
 		bad, err := a.Post(ctx, rc.WriteOp(slice(t, buf, 0, 77), forge(t, remote.Addr(), remote.Key()^1, 600), 0), rc.WriteOp(buf, remote, 300))
-		check(t, err)
+		require.NoError(t, err)
 
 		// Enough callers that some are in flight and some wait for room.
 		errs, full := make([]error, 20), a.PostedOps()+11
@@ -123,29 +131,29 @@ func TestEveryCallerGetsTheFirstCauseAndNoFlush(t *testing.T) {
 			})
 		})
 		awaitPosted(t, a, full)
-		check(t, b.PostRecv(rc.Buffer{}))
-		check(t, failed())
+		require.NoError(t, b.PostRecv(rc.Buffer{}))
+		require.NoError(t, failed())
 		for _, err := range append(errs, a.Wait(ctx, bad), a.Flush(ctx), a.Send(ctx, nil), errOf(a.Recv(ctx, nil))) {
-			if wantErr(t, err, uverbs.StatusRemoteAccess, "77 bytes"); errors.Is(err, uverbs.StatusFlushed) {
-				t.Fatalf("%v tells of a flush", err)
-			}
+			cmtest.WantError(t, err, uverbs.StatusRemoteAccess, "77 bytes")
+			require.NotErrorIs(t, err, uverbs.StatusFlushed)
 		}
-		check(t, errors.Join(a.Wait(ctx, stalled), a.Wait(ctx, good)))
+		require.NoError(t, errors.Join(a.Wait(ctx, stalled), a.Wait(ctx, good)))
 		wantBytes(t, theirs, slices.Concat(buf.Bytes(), make([]byte, 300)))
-		check(t, a.Close())
+		require.NoError(t, a.Close())
 	})
 }
 
 func TestCancellingBeforeAnOperationIsPostedIsHarmless(t *testing.T) {
+	device.Logic(t)
 	eachPair(t, &rc.Config{SendDepth: 1}, userReceives, func(t *testing.T, ctx context.Context, a, b *rc.Endpoint) {
 		theirs, buf := make([]byte, 8), register(t, a, noise(1, 8))
 		remote := share(t, b, theirs, anyAccess)
 		stalled := stall(t, ctx, a)
-		wantErr(t, a.Wait(briefly(t), stalled), context.DeadlineExceeded)
-		wantErr(t, a.Write(briefly(t), buf, remote, 0), context.DeadlineExceeded)
-		wantErr(t, errOf(a.FetchAdd(briefly(t), remote, 0, 1)), context.DeadlineExceeded)
-		check(t, b.PostRecv(rc.Buffer{}))
-		check(t, a.Read(ctx, buf, remote, 0))
+		require.ErrorIs(t, a.Wait(briefly(t), stalled), context.DeadlineExceeded)
+		require.ErrorIs(t, a.Write(briefly(t), buf, remote, 0), context.DeadlineExceeded)
+		require.ErrorIs(t, errOf(a.FetchAdd(briefly(t), remote, 0, 1)), context.DeadlineExceeded)
+		require.NoError(t, b.PostRecv(rc.Buffer{}))
+		require.NoError(t, a.Read(ctx, buf, remote, 0))
 		wantBytes(t, buf.Bytes(), make([]byte, 8))
 	})
 }
@@ -174,13 +182,12 @@ func TestCancellingAPostedOperationBreaksTheConnection(t *testing.T) {
 				awaitPosted(t, a, posted+1)
 				cancel()
 				err := result()
-				wantErr(t, err, rc.ErrAborted)
-				wantErr(t, err, context.Canceled)
+				require.ErrorIs(t, err, rc.ErrAborted)
+				require.ErrorIs(t, err, context.Canceled)
 
 				err = a.Wait(ctx, stalled)
-				if wantErr(t, err, rc.ErrAborted); errors.Is(err, context.Canceled) {
-					t.Errorf("a bystander takes %v for the end of its own context", err)
-				}
+				require.ErrorIs(t, err, rc.ErrAborted)
+				assert.NotErrorIs(t, err, context.Canceled, "a bystander takes it for the end of its own context")
 				wantLost(t, errOf(b.RecvInto(ctx, rc.Buffer{})))
 				wantBytes(t, buf.Bytes(), make([]byte, 8))
 			})
@@ -193,14 +200,60 @@ func TestClosingARegionUnderAnOperationFailsItsConnection(t *testing.T) {
 	a, b := h.Pair(t, nil, userReceives)
 	ours := make([]byte, 1000)
 	region, err := a.Register(ours)
-	check(t, err)
+	require.NoError(t, err)
 	stall(t, ctx, a)
 	ticket, err := a.Post(ctx, rc.ReadOp(region.Buffer(), share(t, b, noise(1, 1000), rc.RemoteRead), 0))
-	check(t, err)
-	check(t, region.Close())
-	check(t, b.PostRecv(rc.Buffer{}))
+	require.NoError(t, err)
+	require.NoError(t, region.Close())
+	require.NoError(t, b.PostRecv(rc.Buffer{}))
 	err = a.Wait(ctx, ticket)
 	status, _ := errors.AsType[uverbs.Status](err)
-	wantErr(t, err, status, "1000 bytes", "Region was closed")
+	cmtest.WantError(t, err, status, "1000 bytes", "Region was closed")
 	wantBytes(t, ours, make([]byte, 1000))
+}
+
+func TestAClosedRegionLeavesTheHeap(t *testing.T) {
+	device.Logic(t)
+	ctx, h := oneHost(t)
+	a, b := h.Pair(t, nil, nil)
+	remote := share(t, b, make([]byte, 4096), anyAccess)
+	for _, size := range []int{8, 4096} { // inline, and not
+		memory := new([1 << 20]byte)
+		held := weak.Make(memory)
+		region, err := a.Register(memory[:])
+		require.NoError(t, err)
+		op := rc.WriteOp(slice(t, region.Buffer(), 0, size), remote, 0)
+		require.NoError(t, postAndWait(ctx, a, op, op, op))
+		require.NoError(t, region.Close())
+		runtime.GC()
+		assert.True(t, held.Value() == nil, "after writes of %d bytes", size)
+	}
+}
+
+func TestABatchThatWaitsForRoomIsNotOvertaken(t *testing.T) {
+	device.Logic(t)
+	ctx, h := oneHost(t)
+	a, b := h.Pair(t, nil, userReceives)
+	remote, buf := share(t, b, make([]byte, 8), anyAccess), register(t, a, make([]byte, 8))
+	stall(t, ctx, a)
+	posted, write := a.PostedOps(), rc.WriteOp(buf, remote, 0)
+	batch := start(func() error { return postAndWait(ctx, a, slices.Repeat([]rc.Op{write}, 15)...) })
+	cmtest.Eventually(t, "the batch waits", func() bool { return a.Sleepers() == 1 })
+	require.ErrorIs(t, errOf(a.Post(briefly(t), write)), context.DeadlineExceeded)
+	assert.Equal(t, posted, a.PostedOps())
+	require.NoError(t, b.PostRecv(rc.Buffer{}))
+	require.NoError(t, batch())
+	require.NoError(t, postAndWait(ctx, a, write))
+}
+
+func TestAFailedBatchNamesItsOperationAndThePeer(t *testing.T) {
+	device.Logic(t)
+	ctx, h := oneHost(t)
+	a, b := h.Pair(t, nil, nil)
+	remote, buf := share(t, b, make([]byte, 8), anyAccess), register(t, a, make([]byte, 8))
+	good := rc.WriteOp(buf, remote, 0)
+	cmtest.WantError(t, postAndWait(ctx, a, good, rc.ReadOp(buf, remote, 1), good), rc.ErrRange, "operation 2 of 3")
+	bad := rc.ReadOp(buf, forge(t, remote.Addr(), remote.Key()^1, 8), 0)
+	cmtest.WantError(t, postAndWait(ctx, a, good, good, bad, good), uverbs.StatusRemoteAccess,
+		"operation 3 of 4", "read of 8 bytes", a.RemoteAddr().String())
 }

@@ -9,8 +9,8 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/purerdma/purerdma/internal/defaults"
-	"github.com/purerdma/purerdma/internal/gate"
+	"github.com/purerdma/purerdma/internal/queue"
+	"github.com/purerdma/purerdma/internal/verbs"
 	"github.com/purerdma/purerdma/uverbs"
 )
 
@@ -33,20 +33,17 @@ func prepare(pd *uverbs.PD, port int, cfg *Config, stream *Conn) (*Prepared, err
 	if pd == nil {
 		return nil, opError("prepare", fmt.Errorf("no PD: %w", os.ErrInvalid))
 	}
-	e := &Endpoint{pd: pd, port: port, stream: stream, sendGate: gate.New(), recvGate: gate.New()}
+	e := &Endpoint{pd: pd, port: port, stream: stream, destroyed: make(chan struct{})}
 	if err := e.build(cfg); err != nil {
 		return nil, opError("prepare", errors.Join(err, e.free()))
 	}
 	return &Prepared{e: e}, nil
 }
 
-// build makes what free frees.
+// build makes what free frees. It needs no lock.
 func (e *Endpoint) build(cfg *Config) error {
-	// Events can come as soon as the QP is on its port.
-	e.mu.Lock()
-	defer e.mu.Unlock()
-
 	dev := e.pd.Device()
+	e.caps = &verbs.DeviceOf(dev).Caps
 	port, err := dev.Port(e.port)
 	if err != nil {
 		return err
@@ -69,9 +66,10 @@ func (e *Endpoint) build(cfg *Config) error {
 	if e.cq, err = dev.NewCQ(e.cfg.SendDepth + e.cfg.RecvDepth); err != nil {
 		return err
 	}
+	e.q.Lane, e.q.Wait = verbs.LaneOf(e.cq), verbs.WaitMode(e.cfg.Wait)
 	e.qp, err = e.pd.NewQP(&uverbs.QPConfig{
 		Type: uverbs.RC, SendCQ: e.cq, RecvCQ: e.cq, OnEvent: e.onEvent,
-		Caps: uverbs.QPCaps{SendDepth: e.cfg.SendDepth, RecvDepth: e.cfg.RecvDepth, Inline: inlineSize},
+		Caps: uverbs.QPCaps{SendDepth: e.cfg.SendDepth, RecvDepth: e.cfg.RecvDepth, Inline: e.caps.Inline},
 	})
 	if err != nil {
 		return err
@@ -81,39 +79,41 @@ func (e *Endpoint) build(cfg *Config) error {
 		State: uverbs.StateInit, Port: e.port,
 		Access: uverbs.AccessRemoteRead | uverbs.AccessRemoteWrite | uverbs.AccessRemoteAtomic,
 	}, uverbs.AttrState|uverbs.AttrPKeyIndex|uverbs.AttrPort|uverbs.AttrAccess)
-	for i := 0; err == nil && !e.cfg.UserReceives && i < e.cfg.RecvDepth; i++ {
-		err = e.postReceive()
+	if err != nil {
+		return err
 	}
-	return err
+	e.q.Lane.Lock()
+	defer e.q.Lane.Unlock()
+	e.q.QP = verbs.QPOf(e.qp)
+	return e.q.Receives.Post(e.q.QP)
 }
 
 // buildQueues registers one slab, and cuts it into the atomics' result cells,
 // the receive buffers and Send's staging ring.
-func (e *Endpoint) buildQueues() (err error) {
+func (e *Endpoint) buildQueues() error {
 	c := &e.cfg
-	staging, buffers := c.MaxMessage*min(c.SendDepth, stagedMessages), c.RecvDepth
+	staging, buffers := int64(c.MaxMessage)*int64(min(c.SendDepth, stagedMessages)), c.RecvDepth
 	if c.UserReceives {
-		buffers = 0
+		buffers, e.buffers = 0, make([]Buffer, c.RecvDepth)
 	}
 	if e.stream != nil {
 		// A stream's data lands in its ring, so its receives share one buffer.
-		staging, buffers = e.stream.cfg.WriteBuffer, 1
-		if err := e.stream.in.open(e.pd, e.stream.cfg.ReadBuffer); err != nil {
+		staging, buffers = int64(e.stream.cfg.WriteBuffer), 1
+		if err := e.stream.open(e); err != nil {
 			return err
 		}
 	}
-	const cellBytes = cellCount * cellSize
-	size, page := cellBytes+buffers*c.MaxMessage+staging, os.Getpagesize()
-	// Go aligns whole pages of 4 KiB, so that none is pinned for a few bytes.
-	if e.slab, err = e.pd.Register(make([]byte, (size+page-1)/page*page), uverbs.AccessLocalWrite); err != nil {
+	slab, err := queue.NewSlab(cellCount*cellSize + int64(buffers)*int64(c.MaxMessage) + staging)
+	if err != nil {
+		return fmt.Errorf("with MaxMessage %d and RecvDepth %d, %w", c.MaxMessage, c.RecvDepth, err)
+	}
+	if e.slab, err = e.pd.Register(slab, uverbs.AccessLocalWrite); err != nil {
 		return err
 	}
-	slab := newRegion(e.slab, e.pd, true)
-	e.sq.init(c.SendDepth, slab.at(0, cellBytes), slab.at(size-staging, staging))
-	e.rq.slots = make([]recvSlot, c.RecvDepth)
-	for i := 0; buffers > 0 && i < c.RecvDepth; i++ {
-		e.rq.slots[i].use(slab.at(cellBytes+i%buffers*c.MaxMessage, c.MaxMessage))
-	}
+	memory := queue.Memory{Bytes: slab, Addr: e.slab.Addr(), LKey: e.slab.LKey()}
+	e.cells.Memory = memory.Cut(cellCount * cellSize)
+	e.q.Receives.Init(c.RecvDepth, c.MaxMessage, memory.Cut(buffers*c.MaxMessage))
+	e.q.Sends.Init(c.SendDepth, e.caps.Inline, memory.Cut(int(staging)))
 	return nil
 }
 
@@ -125,6 +125,9 @@ func (p *Prepared) MTU() uverbs.MTU { return p.e.cfg.MTU }
 
 // ReadDepth returns how many of the peer's reads and atomics it serves at once.
 func (p *Prepared) ReadDepth() int { return p.e.cfg.ReadDepth }
+
+// TrafficClass returns [Config.TrafficClass].
+func (p *Prepared) TrafficClass() uint8 { return p.e.cfg.TrafficClass }
 
 // Device returns the device that the endpoint is on.
 func (p *Prepared) Device() *uverbs.Device { return p.e.pd.Device() }
@@ -138,6 +141,8 @@ type Peer struct {
 	_ [0]func()
 	// Path leads to the peer's port. Its Port is ignored.
 	Path uverbs.Path
+	// PKeyIndex is the partition's place in the port's P_Key table, on InfiniBand.
+	PKeyIndex uint16
 	// QPN, MTU and ReadDepth are those of the peer's [Prepared]. The smaller
 	// MTU is used.
 	QPN       uint32
@@ -149,6 +154,9 @@ type Peer struct {
 	// it has nothing in flight. It is for a connection manager that would not
 	// notice that the peer's host is gone.
 	KeepAlive time.Duration
+	// KeepAliveTimeout, if positive, fails the connection when such a write is
+	// unacknowledged for that long. Otherwise it fails when the retries run out.
+	KeepAliveTimeout time.Duration
 
 	// What the endpoint's methods of these names return. An address that is nil
 	// is replaced by one that names the QP.
@@ -170,8 +178,8 @@ type qpAddr uint32
 func (qpAddr) Network() string  { return network }
 func (a qpAddr) String() string { return fmt.Sprintf("QP %#06x", uint32(a)) }
 
-// A peer that has no receive posted is tried again every 0.64 ms.
-const rnrTimer = 12
+// rnrRetries means for ever: a slow receiver must not fail the connection.
+const rnrRetries = 7
 
 // Connect moves the QP to RTS and returns the endpoint, which takes over all
 // that the Prepared owned. The peer's packets are accepted from then on. If
@@ -187,12 +195,10 @@ func (p *Prepared) Connect(peer Peer) (*Endpoint, error) {
 	return e, nil
 }
 
+// connect needs no lock.
 func (e *Endpoint) connect(peer Peer) error {
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	if e.failure != nil {
-		return e.failure
-	}
+	// uDAPL's ucm dialer issues as many reads as it asked for, whatever the reply says.
+	readsIn := max(e.cfg.ReadDepth, min(peer.ReadDepth, e.pd.Device().Attr().MaxReadsIn, 255))
 	peer.Path.Port = e.port
 	if e.cfg.TrafficClass != 0 {
 		peer.Path.TrafficClass = e.cfg.TrafficClass
@@ -207,12 +213,15 @@ func (e *Endpoint) connect(peer Peer) error {
 	}
 	attr := uverbs.QPAttr{
 		State: uverbs.StateRTR, Path: peer.Path, MTU: peer.MTU, DestQPN: peer.QPN,
-		RecvPSN: peer.RecvPSN, ReadsIn: e.cfg.ReadDepth, RNRTimer: rnrTimer,
-		SendPSN: peer.SendPSN, ReadsOut: peer.ReadDepth, RNRRetries: defaults.RNRRetries,
-		Timeout: timeoutCode(e.cfg.AckTimeout), Retries: defaults.Retries,
+		RecvPSN: peer.RecvPSN, ReadsIn: readsIn, RNRTimer: shortRNRTimer,
+		SendPSN: peer.SendPSN, ReadsOut: peer.ReadDepth, RNRRetries: rnrRetries,
+		Timeout: timeoutCode(e.cfg.AckTimeout), Retries: e.caps.MaxRetries,
 	}
-	if err := e.qp.Modify(attr, uverbs.AttrState|uverbs.AttrPath|uverbs.AttrMTU|uverbs.AttrDestQPN|
-		uverbs.AttrRecvPSN|uverbs.AttrReadsIn|uverbs.AttrRNRTimer); err != nil {
+	mask := uverbs.AttrState | uverbs.AttrPath | uverbs.AttrMTU | uverbs.AttrDestQPN | uverbs.AttrRecvPSN | uverbs.AttrReadsIn | uverbs.AttrRNRTimer
+	if peer.PKeyIndex != 0 {
+		attr.PKeyIndex, mask = peer.PKeyIndex, mask|uverbs.AttrPKeyIndex
+	}
+	if err := e.qp.Modify(attr, mask); err != nil {
 		return err
 	}
 	attr.State = uverbs.StateRTS
@@ -220,9 +229,13 @@ func (e *Endpoint) connect(peer Peer) error {
 		uverbs.AttrTimeout|uverbs.AttrRetries|uverbs.AttrRNRRetries); err != nil {
 		return err
 	}
-	if e.peer = peer; peer.KeepAlive > 0 {
-		e.idle = time.AfterFunc(peer.KeepAlive, e.keepAlive)
+	e.q.Lane.Lock()
+	defer e.q.Lane.Unlock()
+	if e.ended { // by an event
+		return e.failure
 	}
+	e.peer, e.connected, e.up = peer, true, true
+	e.startTimers()
 	return nil
 }
 

@@ -11,10 +11,13 @@ import (
 	"testing"
 	"time"
 
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
 	"github.com/purerdma/purerdma/rc"
 	"github.com/purerdma/purerdma/test/fixture/cmtest"
+	"github.com/purerdma/purerdma/test/fixture/device"
 	"github.com/purerdma/purerdma/test/fixture/testenv"
-	"github.com/purerdma/purerdma/test/rxe"
 	"github.com/purerdma/purerdma/uverbs"
 )
 
@@ -25,23 +28,26 @@ type bare struct {
 }
 
 func openBare(t *testing.T) bare {
-	rxe.CheckLeaks(t)
-	link := rxe.Require(t)
+	device.CheckLeaks(t)
+	return openBareOn(t, device.Require(t))
+}
+
+func openBareOn(t *testing.T, link device.Link) bare {
 	dev, err := uverbs.Open(link.Name, nil)
-	check(t, err)
-	t.Cleanup(func() { check(t, dev.Close()) })
+	require.NoError(t, err)
+	t.Cleanup(func() { require.NoError(t, dev.Close()) })
 	pd, err := dev.NewPD()
-	check(t, err)
-	t.Cleanup(func() { check(t, pd.Close()) })
+	require.NoError(t, err)
+	t.Cleanup(func() { require.NoError(t, pd.Close()) })
 	gids, err := dev.GIDs(1)
-	check(t, err)
-	return bare{pd, gids[slices.IndexFunc(gids, func(e uverbs.GIDEntry) bool { return e.GID.Addr() == link.Addr })]}
+	require.NoError(t, err)
+	return bare{pd, gids[slices.IndexFunc(gids, func(e uverbs.GIDEntry) bool { return e.GID.Addr() == link.Addr && e.Type == uverbs.GIDTypeRoCEv2 })]}
 }
 
 func (b bare) prepare(t *testing.T, cfg *rc.Config) *rc.Prepared {
 	p, err := rc.Prepare(b.pd, 1, cfg)
-	check(t, err)
-	t.Cleanup(func() { check(t, p.Close()) })
+	require.NoError(t, err)
+	t.Cleanup(func() { require.NoError(t, p.Close()) })
 	return p
 }
 
@@ -87,10 +93,10 @@ func (b bare) connect(t *testing.T, one, other *rc.Prepared) (*rc.Endpoint, *rc.
 	near, far := net.Pipe()
 	wait := cmtest.Go(func() (*rc.Endpoint, error) { return b.handshake(far, other, 0xfffffe) })
 	x, err := b.handshake(near, one, 12345)
-	check(t, err)
+	require.NoError(t, err)
 	y, err := wait()
-	check(t, err)
-	t.Cleanup(func() { check(t, errors.Join(x.Close(), y.Close())) })
+	require.NoError(t, err)
+	t.Cleanup(func() { require.NoError(t, errors.Join(x.Close(), y.Close())) })
 	return x, y
 }
 
@@ -99,48 +105,48 @@ func TestAHandshakeOfTheUsersOwnGivesAWholeEndpoint(t *testing.T) {
 	a, b := dev.connect(t, dev.prepare(t, &rc.Config{MTU: 512}), dev.prepare(t, &rc.Config{ReadDepth: 4}))
 	for _, pair := range [][2]*rc.Endpoint{{a, b}, {b, a}} {
 		e, peer := pair[0], pair[1]
-		if info := e.Info(); info.MTU != 512 || info.ReadDepth != 4 || info.RemoteQPN != peer.Info().QPN {
-			t.Errorf("agreed on %+v, want MTU 512 and read depth 4", info)
-		}
-		if remote := e.RemoteAddr().String(); remote != peer.LocalAddr().String() || remote == e.LocalAddr().String() {
-			t.Errorf("the ends are %v and %v here, and the peer's own is %v", e.LocalAddr(), remote, peer.LocalAddr())
-		}
-		check(t, e.Probe(ctx))
-		check(t, e.Send(ctx, noise(1, 4096))) // b's sequence numbers wrap here
+		info := e.Info()
+		assert.Equal(t, []any{uverbs.MTU(512), 4, peer.Info().QPN}, []any{info.MTU, info.ReadDepth, info.RemoteQPN})
+		assert.Equal(t, peer.LocalAddr().String(), e.RemoteAddr().String())
+		assert.NotEqual(t, e.LocalAddr().String(), e.RemoteAddr().String())
+		require.NoError(t, e.Probe(ctx))
+		require.NoError(t, e.Send(ctx, noise(1, 4096))) // b's sequence numbers wrap here
 		wantMessage(t, ctx, peer, noise(1, 4096))
 		buf := register(t, e, make([]byte, 2000))
-		check(t, e.Read(ctx, buf, share(t, peer, noise(2, 2000), rc.RemoteRead), 0))
+		require.NoError(t, e.Read(ctx, buf, share(t, peer, noise(2, 2000), rc.RemoteRead), 0))
 		wantBytes(t, buf.Bytes(), noise(2, 2000))
 	}
-	check(t, a.Close())
-	wantErr(t, errOf(b.Recv(ctx, nil)), io.EOF)
+	require.NoError(t, a.Close())
+	require.ErrorIs(t, errOf(b.Recv(ctx, nil)), io.EOF)
 }
 
 func TestAHandshakeOfTheUsersOwnCanCarryAStream(t *testing.T) {
+	device.Logic(t)
 	dev, ctx := openBare(t), cmtest.Context(t)
 	var prepared [2]*rc.Prepared
 	for i := range prepared {
 		var err error
 		prepared[i], err = rc.PrepareStream(dev.pd, 1, nil)
-		check(t, err)
+		require.NoError(t, err)
 	}
 	a, b := dev.connect(t, prepared[0], prepared[1])
 	wait := cmtest.Go(func() (*rc.Conn, error) { return rc.StreamServer(ctx, b) })
 	client, err := rc.StreamClient(ctx, a)
-	check(t, err)
+	require.NoError(t, err)
 	server, err := wait()
-	check(t, err)
-	check(t, errOf(client.Write(noise(1, 5000))))
-	check(t, client.Close())
+	require.NoError(t, err)
+	require.NoError(t, errOf(client.Write(noise(1, 5000))))
+	require.NoError(t, client.Close())
 	got, err := io.ReadAll(server)
-	check(t, err)
+	require.NoError(t, err)
 	wantBytes(t, got, noise(1, 5000))
 
 	plain, _ := dev.connect(t, dev.prepare(t, nil), dev.prepare(t, nil))
-	wantErr(t, errOf(rc.StreamClient(ctx, plain)), os.ErrInvalid, "PrepareStream")
+	cmtest.WantError(t, errOf(rc.StreamClient(ctx, plain)), os.ErrInvalid, "PrepareStream")
 }
 
 func TestTheHooksRunOnceAndInOrder(t *testing.T) {
+	device.Logic(t)
 	dev := openBare(t)
 	for _, abort := range []bool{false, true} {
 		var calls []string
@@ -149,17 +155,15 @@ func TestTheHooksRunOnceAndInOrder(t *testing.T) {
 		peer.OnEnd = func(clean bool) { calls = append(calls, map[bool]string{true: "clean", false: "broken"}[clean]) }
 		peer.OnClose = func() { calls = append(calls, "closed") }
 		e, err := p.Connect(peer)
-		check(t, err)
-		wantErr(t, errOf(p.Connect(peer)), net.ErrClosed)
+		require.NoError(t, err)
+		require.ErrorIs(t, errOf(p.Connect(peer)), net.ErrClosed)
 		want := []string{"clean", "closed"}
 		if abort {
 			e.Abort(nil)
 			want[0] = "broken"
 		}
-		check(t, errors.Join(e.Close(), e.Close()))
-		if !slices.Equal(calls, want) {
-			t.Errorf("got %v, want %v", calls, want)
-		}
+		require.NoError(t, errors.Join(e.Close(), e.Close()))
+		assert.Equal(t, want, calls)
 	}
 }
 
@@ -176,13 +180,9 @@ func TestAFailedConnectFreesThePreparedAndCallsNoHook(t *testing.T) {
 		peer := dev.peer(p)
 		peer.OnEnd = func(bool) { t.Errorf("%s: OnEnd was called", name) }
 		spoil(&peer)
-		if e, err := p.Connect(peer); err == nil {
-			t.Errorf("%s: connected", name)
-			e.Close()
-		}
-		if left := p.Device().Stats(); left.QPs+left.CQs+left.MRs != 0 {
-			t.Errorf("%s: left %+v", name, left)
-		}
+		require.Error(t, errOf(p.Connect(peer)), name)
+		left := p.Device().Stats()
+		assert.Zero(t, left.QPs+left.CQs+left.MRs, "%s: left %+v", name, left)
 	}
 }
 
@@ -192,43 +192,45 @@ func TestAPeerThatNeverAnswersIsUnreachable(t *testing.T) {
 		silent := dev.peer(dev.prepare(t, nil))
 		silent.ReadDepth = readDepth
 		e, err := dev.prepare(t, cfg).Connect(silent)
-		check(t, err)
-		t.Cleanup(func() { check(t, e.Close()) })
+		require.NoError(t, err)
+		t.Cleanup(func() { require.NoError(t, e.Close()) })
 		return e
 	}
 	err := connect(&rc.Config{AckTimeout: time.Millisecond}, 1).Send(ctx, []byte("hello?"))
-	wantErr(t, err, rc.ErrUnreachable, "4791", dev.gid.GID.String())
-	wantErr(t, err, uverbs.StatusRetryExceeded)
+	cmtest.WantError(t, err, rc.ErrUnreachable, "4791", dev.gid.GID.String())
+	require.ErrorIs(t, err, uverbs.StatusRetryExceeded)
 
 	err = connect(&rc.Config{AckTimeout: time.Minute, ProbeTimeout: 30 * time.Millisecond}, 1).Probe(ctx)
-	wantErr(t, err, rc.ErrUnreachable)
-	wantErr(t, err, os.ErrDeadlineExceeded)
+	require.ErrorIs(t, err, rc.ErrUnreachable)
+	require.ErrorIs(t, err, os.ErrDeadlineExceeded)
 
 	e := connect(&rc.Config{ProbeTimeout: -1}, 0)
-	check(t, e.Probe(ctx))
-	wantErr(t, e.Read(ctx, rc.Buffer{}, forge(t, 0, 1, 8), 0), os.ErrPermission, "serves no reads")
+	require.NoError(t, e.Probe(ctx))
+	cmtest.WantError(t, e.Read(ctx, rc.Buffer{}, forge(t, 0, 1, 8), 0), os.ErrPermission, "serves no reads")
 }
 
 func TestABadConfigNamesItsField(t *testing.T) {
+	device.Logic(t)
 	dev := openBare(t)
 	for word, cfg := range map[string]*rc.Config{
 		"MaxMessage": {MaxMessage: -1}, "SendDepth": {SendDepth: 1 << 30}, "RecvDepth": {RecvDepth: -1},
 		"ReadDepth": {ReadDepth: 256}, "MTU": {MTU: 1500}, "Wait": {Wait: uverbs.WaitSolicited},
 		"AckTimeout": {AckTimeout: -1}, "too much to pin": {MaxMessage: 1 << 30, RecvDepth: 1000},
 	} {
-		wantErr(t, errOf(rc.Prepare(dev.pd, 1, cfg)), os.ErrInvalid, word)
+		cmtest.WantError(t, errOf(rc.Prepare(dev.pd, 1, cfg)), os.ErrInvalid, word)
 	}
 	for word, cfg := range map[string]*rc.StreamConfig{
 		"ReadBuffer": {ReadBuffer: 4095}, "WriteBuffer": {WriteBuffer: 4<<20 + 1}, "HelloTimeout": {HelloTimeout: -1}, "MTU": {MTU: 1},
 	} {
-		wantErr(t, errOf(rc.PrepareStream(dev.pd, 1, cfg)), os.ErrInvalid, word)
+		cmtest.WantError(t, errOf(rc.PrepareStream(dev.pd, 1, cfg)), os.ErrInvalid, word)
 	}
-	wantErr(t, errOf(rc.Prepare(nil, 1, nil)), os.ErrInvalid, "PD")
-	wantErr(t, errOf(rc.Prepare(dev.pd, 2, nil)), os.ErrInvalid, "port 2")
-	wantErr(t, errOf(rc.StreamClient(t.Context(), nil)), os.ErrInvalid, "PrepareStream")
+	cmtest.WantError(t, errOf(rc.Prepare(nil, 1, nil)), os.ErrInvalid, "PD")
+	cmtest.WantError(t, errOf(rc.Prepare(dev.pd, 2, nil)), os.ErrInvalid, "port 2")
+	cmtest.WantError(t, errOf(rc.StreamClient(t.Context(), nil)), os.ErrInvalid, "PrepareStream")
 }
 
 func TestEndpointsPinWhatTheirConfigsSay(t *testing.T) {
+	device.Logic(t)
 	if os.Getpagesize() != 4096 {
 		testenv.Lack(t, "the documented sizes are for pages of 4 KiB")
 	}
@@ -239,21 +241,20 @@ func TestEndpointsPinWhatTheirConfigsSay(t *testing.T) {
 		28:  func() (*rc.Prepared, error) { return rc.PrepareStream(dev.pd, 1, smallStream) },
 	} {
 		p, err := prepare()
-		check(t, err)
-		if got := p.Device().Stats().PinnedBytes; got != wantKiB<<10 {
-			t.Errorf("%d bytes are pinned, want %d KiB", got, wantKiB)
-		}
-		check(t, p.Close())
+		require.NoError(t, err)
+		assert.Equal(t, wantKiB<<10, p.Device().Stats().PinnedBytes)
+		require.NoError(t, p.Close())
 	}
 }
 
 func TestReceivesArePostedBeforeTheHandshake(t *testing.T) {
+	device.Logic(t)
 	eachPair(t, nil, nil, func(t *testing.T, ctx context.Context, a, b *rc.Endpoint) {
 		for _, e := range []*rc.Endpoint{a, b} {
 			for i := range 15 {
-				check(t, e.Send(ctx, noise(i, 10)))
+				require.NoError(t, e.Send(ctx, noise(i, 10)))
 			}
-			check(t, e.Flush(ctx)) // though the peer has not called Recv
+			require.NoError(t, e.Flush(ctx)) // though the peer has not called Recv
 		}
 		for i := range 15 {
 			wantMessage(t, ctx, a, noise(i, 10))

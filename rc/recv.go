@@ -7,11 +7,8 @@ import (
 	"net"
 	"os"
 
-	"github.com/purerdma/purerdma/uverbs"
+	"github.com/purerdma/purerdma/internal/queue"
 )
-
-// recvID marks the ids of receives, which share a CQ with the sends.
-const recvID = 1 << 63
 
 // Message describes what a receive brought.
 type Message struct {
@@ -27,61 +24,25 @@ type Message struct {
 	Written int
 }
 
-// recvQueue mirrors the QP's receive queue. Receives are numbered from 0, and
-// posted, completed and taken by a caller in that order.
-type recvQueue struct {
-	slots                    []recvSlot
-	posted, completed, taken uint64
-	reserved                 bool // the one receive that is posted is a RecvInto's
-}
-
-type recvSlot struct {
-	buf     Buffer
-	sge     [1]uverbs.SGE
-	message Message
-}
-
-func (s *recvSlot) use(buf Buffer) { s.buf, s.sge[0] = buf, buf.sge() }
-
-func (q *recvQueue) slot(id uint64) *recvSlot { return &q.slots[id%uint64(len(q.slots))] }
-
-// oldest returns the first completed receive that was not taken yet, or nil.
-func (q *recvQueue) oldest() *recvSlot {
-	if q.taken == q.completed {
-		return nil
+func messageOf(r *queue.Receive) Message {
+	if r.IsWrite {
+		return Message{Imm: r.Imm, HasImm: r.HasImm, IsWrite: true, Written: int(r.Length)}
 	}
-	return q.slot(q.taken)
+	return Message{Len: int(r.Length), Imm: r.Imm, HasImm: r.HasImm}
 }
 
-func (q *recvQueue) complete(c *uverbs.Completion) {
-	m := &q.slot(q.completed).message
-	q.completed++
-	*m = Message{Len: c.Length, Imm: c.Imm, HasImm: c.Flags&uverbs.HasImm != 0}
-	if c.Op == uverbs.CompletedRecvWrite {
-		m.Len, m.IsWrite, m.Written = 0, true, c.Length
-	}
-}
+// hasFreeReceive reports whether the peer's next message has a buffer.
+func (e *Endpoint) hasFreeReceive() bool { return e.q.Receives.Posted > e.q.Receives.Completed }
 
-// postReceive posts the next slot as it stands. It needs e.mu.
-func (e *Endpoint) postReceive() error {
-	r := uverbs.RecvRequest{ID: recvID | e.rq.posted}
-	if slot := e.rq.slot(e.rq.posted); slot.buf.length > 0 {
-		r.SGEs = slot.sge[:]
+// postReceives posts the buffers that were added. A failure ends the connection.
+func (e *Endpoint) postReceives() {
+	if e.ended {
+		return
 	}
-	err := e.qp.PostRecv(r)
-	if err == nil {
-		e.rq.posted++
-	}
-	return err
-}
-
-// recycle takes the oldest receive and posts its buffer again.
-func (e *Endpoint) recycle() {
-	e.rq.taken++
-	if e.failure == nil {
-		if err := e.postReceive(); err != nil {
-			e.end(err, false)
-		}
+	if err := e.q.Receives.Post(e.q.QP); err != nil {
+		e.end(err)
+	} else if e.timers.longRNR && e.q.Receives.Oldest() == nil {
+		e.setLongRNR(false)
 	}
 }
 
@@ -100,37 +61,47 @@ func (e *Endpoint) RecvMessage(ctx context.Context, p []byte) (m Message, err er
 	if e.cfg.UserReceives {
 		return m, opError("receive", fmt.Errorf("with Config.UserReceives, use RecvInto or PostRecv: %w", os.ErrInvalid))
 	}
-	err = e.receive(ctx, func(slot *recvSlot) error {
-		if slot.message.Len > len(p) {
-			return fmt.Errorf("%w: the message has %d bytes, and the buffer %d", io.ErrShortBuffer, slot.message.Len, len(p))
-		}
-		m = slot.message
-		copy(p, slot.buf.Bytes()[:m.Len])
-		e.recycle()
-		return nil
-	})
-	return m, recvError(err)
+	if err := ctx.Err(); err != nil {
+		return m, recvError(err)
+	}
+	e.q.Lane.Lock()
+	defer e.q.Lane.Unlock()
+	r, err := e.awaitMessage(ctx)
+	if err != nil {
+		return m, recvError(err)
+	}
+	m = messageOf(r)
+	if m.Len > len(p) {
+		return Message{}, recvError(fmt.Errorf("%w: the message has %d bytes, and the buffer %d", io.ErrShortBuffer, m.Len, len(p)))
+	}
+	copy(p, e.q.Receives.Memory.At(r.SGE[0])[:m.Len])
+	e.q.Receives.Recycle()
+	e.postReceives()
+	return m, nil
 }
 
-// receive waits for a completed receive and hands it to take, under e.mu.
-func (e *Endpoint) receive(ctx context.Context, take func(*recvSlot) error) (err error) {
-	if err := ctx.Err(); err != nil {
-		return err
+// awaitMessage returns the oldest completed receive, for the caller to take.
+func (e *Endpoint) awaitMessage(ctx context.Context) (*queue.Receive, error) {
+	q := &e.q.Receives
+	if q.Oldest() == nil {
+		e.progress()
 	}
-	if waitErr := e.await(ctx, e.recvGate, func() bool {
-		if e.closing {
-			err = net.ErrClosed
-		} else if slot := e.rq.oldest(); slot != nil && !e.rq.reserved {
-			err = take(slot)
-			return true
-		} else {
-			err = e.recvEnded()
-		}
-		return err != nil
-	}); waitErr != nil {
-		return waitErr
+	if q.Oldest() != nil && !e.closing && !e.recvInto && !e.streaming {
+		return q.Oldest(), nil
 	}
-	return err
+	if e.streaming && !e.closing {
+		return nil, errStreaming
+	}
+	err := e.await(ctx, &e.q.Receivers, func() bool { return e.closing || q.Oldest() != nil || e.recvErr() != nil })
+	switch {
+	case err != nil:
+		return nil, err
+	case e.closing:
+		return nil, net.ErrClosed
+	case q.Oldest() == nil:
+		return nil, e.recvErr()
+	}
+	return q.Oldest(), nil
 }
 
 // recvError leaves io.EOF bare, as callers compare it with ==.

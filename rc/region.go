@@ -5,8 +5,9 @@ import (
 	"fmt"
 	"net"
 	"os"
-	"syscall"
 
+	"github.com/purerdma/purerdma/internal/provider"
+	"github.com/purerdma/purerdma/internal/sys"
 	"github.com/purerdma/purerdma/uverbs"
 )
 
@@ -20,18 +21,17 @@ type Region struct {
 
 // Register makes a Region of buf, a slice or a mapping of the caller's own, for
 // every endpoint on pd. buf stays pinned until the Region is closed. A
-// read-only mapping gives a Region that can only be sent or written from;
-// Linux 6.1 refuses one that is also shared.
+// read-only mapping gives a Region that can only be sent or written from.
 func Register(pd *uverbs.PD, buf []byte) (*Region, error) {
 	mr, err := register(pd, buf, uverbs.AccessLocalWrite)
 	writable := err == nil
-	if errors.Is(err, syscall.EFAULT) {
+	if errors.Is(err, sys.EFAULT) && !errors.Is(err, sys.ErrFileBacked) {
 		mr, err = register(pd, buf, 0)
 	}
 	if err != nil {
 		return nil, opError("register", err)
 	}
-	return newRegion(mr, pd, writable), nil
+	return &Region{newRegistration(mr), pd, writable}, nil
 }
 
 // Register is [Register] on the endpoint's PD, for a Region that is closed with
@@ -46,14 +46,8 @@ func (e *Endpoint) Register(buf []byte) (r *Region, err error) {
 	return r, err
 }
 
-func newRegion(mr *uverbs.MR, pd *uverbs.PD, writable bool) *Region {
-	return &Region{registration: registration{mr: mr}, pd: pd, writable: writable}
-}
-
-func (r *Region) at(offset, length int) Buffer { return Buffer{r, offset, length} }
-
 // Buffer returns the whole region.
-func (r *Region) Buffer() Buffer { return r.at(0, len(r.mr.Bytes())) }
+func (r *Region) Buffer() Buffer { return Buffer{r, 0, len(r.mr.Bytes())} }
 
 // Slice returns length bytes of the region from offset on, or [ErrRange].
 func (r *Region) Slice(offset, length int) (Buffer, error) { return r.Buffer().Slice(offset, length) }
@@ -85,16 +79,14 @@ func (b Buffer) Slice(offset, length int) (Buffer, error) {
 	if err := checkSlice(offset, length, b.length); err != nil {
 		return Buffer{}, opError("slice", err)
 	}
-	return b.at(offset, length), nil
+	return Buffer{b.region, b.offset + offset, length}, nil
 }
 
-func (b Buffer) at(offset, length int) Buffer { return Buffer{b.region, b.offset + offset, length} }
-
-func (b Buffer) sge() uverbs.SGE {
+func (b Buffer) sge() provider.SGE {
 	if b.region == nil {
-		return uverbs.SGE{}
+		return provider.SGE{}
 	}
-	return uverbs.SGE{Addr: b.region.mr.Addr() + uint64(b.offset), Length: uint32(b.length), LKey: b.region.mr.LKey()}
+	return provider.SGE{Addr: b.region.mr.Addr() + uint64(b.offset), Length: uint32(b.length), LKey: b.region.mr.LKey()}
 }
 
 // usable refuses a buffer on which the device would fail the connection.

@@ -11,9 +11,14 @@ import (
 
 // registration is the MR behind a Region or a Grant.
 type registration struct {
-	mr     *uverbs.MR
-	owner  *Endpoint // nil if it was made on a bare PD
-	closed atomic.Bool
+	mr    *uverbs.MR
+	owner *Endpoint // nil if it was made on a bare PD
+	// closed is allocated apart, so that a sendNote keeps no registered memory in the heap.
+	closed *atomic.Bool
+}
+
+func newRegistration(mr *uverbs.MR) registration {
+	return registration{mr: mr, closed: new(atomic.Bool)}
 }
 
 func (r *registration) close() error {
@@ -22,21 +27,21 @@ func (r *registration) close() error {
 	// for this one before it frees the PD.
 	err := r.mr.Close()
 	if e := r.owner; e != nil && err == nil {
-		e.mu.Lock()
+		e.q.Lane.Lock()
 		delete(e.owned, r)
-		e.mu.Unlock()
+		e.q.Lane.Unlock()
 	}
 	return err
 }
 
-// own has the endpoint's Close free the registration that build makes.
+// own has the endpoint's Close free the registration that build makes. It takes the lock.
 func (e *Endpoint) own(build func() (*registration, error)) error {
 	// Held so that Close cannot free the PD, or miss the result, meanwhile.
 	e.registering.RLock()
 	defer e.registering.RUnlock()
-	e.mu.Lock()
+	e.q.Lane.Lock()
 	closing := e.closing
-	e.mu.Unlock()
+	e.q.Lane.Unlock()
 	if closing {
 		return opError("register", net.ErrClosed)
 	}
@@ -45,8 +50,8 @@ func (e *Endpoint) own(build func() (*registration, error)) error {
 		return err
 	}
 	r.owner = e
-	e.mu.Lock()
-	defer e.mu.Unlock()
+	e.q.Lane.Lock()
+	defer e.q.Lane.Unlock()
 	if e.owned == nil {
 		e.owned = map[*registration]bool{}
 	}

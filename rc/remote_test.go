@@ -9,9 +9,13 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
 	"pgregory.net/rapid"
 
 	"github.com/purerdma/purerdma/rc"
+	"github.com/purerdma/purerdma/test/fixture/cmtest"
+	"github.com/purerdma/purerdma/test/fixture/device"
 )
 
 const goldenRemote = "01" + "05" + "0000" + "0a0b0c0d" + "00007f0011223344" + "0000000000001000"
@@ -20,37 +24,35 @@ var remotes = rapid.Custom(func(t *rapid.T) rc.Remote {
 	addr := rapid.Uint64().Draw(t, "addr")
 	length := rapid.IntRange(0, int(min(math.MaxUint64-addr, math.MaxInt))).Draw(t, "length")
 	r, err := rc.NewRemote(addr, rapid.Uint32().Draw(t, "key"), length, rc.Access(rapid.IntRange(1, 7).Draw(t, "access")))
-	if err != nil {
-		t.Fatal(err)
-	}
+	require.NoError(t, err)
 	return r
 })
 
 func TestRemoteHasTheDocumentedForm(t *testing.T) {
+	device.Pure(t)
 	var r rc.Remote
-	check(t, r.UnmarshalText([]byte(goldenRemote)))
-	if r.Addr() != 0x7f0011223344 || r.Key() != 0x0a0b0c0d || r.Len() != 4096 || r.Access() != rc.RemoteRead|rc.RemoteAtomic {
-		t.Errorf("read %+v", r)
-	}
-	if text, _ := r.MarshalText(); string(text) != goldenRemote {
-		t.Errorf("wrote %s", text)
-	}
+	require.NoError(t, r.UnmarshalText([]byte(goldenRemote)))
+	assert.Equal(t, []any{uint64(0x7f0011223344), uint32(0x0a0b0c0d), 4096, rc.RemoteRead | rc.RemoteAtomic}, []any{r.Addr(), r.Key(), r.Len(), r.Access()})
+	text, _ := r.MarshalText()
+	assert.Equal(t, goldenRemote, string(text))
 }
 
 func TestRemoteSurvivesEachOfItsForms(t *testing.T) {
+	device.Pure(t)
 	rapid.Check(t, func(t *rapid.T) {
 		want := rapid.OneOf(remotes, rapid.Just(rc.Remote{})).Draw(t, "remote")
 		fromBinary, fromJSON := remotes.Draw(t, "old"), remotes.Draw(t, "old")
 		b, _ := want.AppendBinary([]byte("prefix"))
 		text, err := json.Marshal(want)
 		err = errors.Join(err, fromBinary.UnmarshalBinary(b[len("prefix"):]), json.Unmarshal(text, &fromJSON))
-		if err != nil || fromBinary != want || fromJSON != want {
-			t.Fatalf("got %v and %v: %v", fromBinary, fromJSON, err)
-		}
+		require.NoError(t, err)
+		require.Equal(t, want, fromBinary)
+		require.Equal(t, want, fromJSON)
 	})
 }
 
 func TestASliceOfARemoteStaysInsideIt(t *testing.T) {
+	device.Pure(t)
 	rapid.Check(t, func(t *rapid.T) {
 		r := remotes.Draw(t, "remote")
 		numbers := rapid.OneOf(rapid.Int(), rapid.IntRange(0, r.Len()), rapid.Just(r.Len()))
@@ -58,16 +60,16 @@ func TestASliceOfARemoteStaysInsideIt(t *testing.T) {
 		end := new(big.Int).Add(big.NewInt(int64(offset)), big.NewInt(int64(length)))
 		part, err := r.Slice(offset, length)
 		if offset < 0 || length < 0 || end.Cmp(big.NewInt(int64(r.Len()))) > 0 {
-			if !errors.Is(err, rc.ErrRange) {
-				t.Fatalf("got %v, %v, want ErrRange", part, err)
-			}
-		} else if err != nil || part.Addr() != r.Addr()+uint64(offset) || part.Len() != length || part.Key() != r.Key() || part.Access() != r.Access() {
-			t.Fatalf("got %v, %v", part, err)
+			require.ErrorIs(t, err, rc.ErrRange)
+			return
 		}
+		require.NoError(t, err)
+		require.Equal(t, []any{r.Addr() + uint64(offset), length, r.Key(), r.Access()}, []any{part.Addr(), part.Len(), part.Key(), part.Access()})
 	})
 }
 
 func TestABadRemoteIsRefusedAndChangesNothing(t *testing.T) {
+	device.Pure(t)
 	for _, c := range []struct {
 		text string
 		want error
@@ -84,8 +86,7 @@ func TestABadRemoteIsRefusedAndChangesNothing(t *testing.T) {
 	} {
 		before := forge(t, 1, 2, 3)
 		r := before
-		if wantErr(t, r.UnmarshalText([]byte(c.text)), c.want, c.word); r != before {
-			t.Errorf("%q left %v", c.text, r)
-		}
+		cmtest.WantError(t, r.UnmarshalText([]byte(c.text)), c.want, c.word)
+		assert.Equal(t, before, r, c.text)
 	}
 }

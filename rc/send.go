@@ -1,133 +1,160 @@
 package rc
 
 import (
+	"cmp"
 	"context"
 	"fmt"
+	"net"
+	"time"
 
-	"github.com/purerdma/purerdma/uverbs"
+	"github.com/purerdma/purerdma/internal/provider"
 )
 
 // Send copies p and sends it as one message. It blocks while the send queue is
 // full, and otherwise returns without waiting for the peer, so a failure may
 // show only in a later call, in [Endpoint.Flush] or in Close.
 //
-// A message that is longer than any before it does wait for its
-// acknowledgement, so that it is this call that fails with [ErrTooLarge] if the
-// peer cannot take it. If Send returns ctx's error, nothing was sent.
+// A message that is longer than any before it waits for its acknowledgement, so
+// that it is this call that fails with [ErrTooLarge] if the peer cannot take it.
+// That wait lasts a second at most, and is left out while this side has no free
+// receive buffer. If Send returns ctx's error, nothing was sent.
 func (e *Endpoint) Send(ctx context.Context, p []byte) error {
-	return opError("send", e.send(ctx, p, uverbs.OpSend, 0))
+	return opError("send", e.send(ctx, p, provider.OpSend, 0))
 }
 
 // SendImm is [Endpoint.Send] with immediate data, which the peer finds in its
 // [Message].
 func (e *Endpoint) SendImm(ctx context.Context, p []byte, imm uint32) error {
-	return opError("send", e.send(ctx, p, uverbs.OpSendImm, imm))
+	return opError("send", e.send(ctx, p, provider.OpSendImm, imm))
 }
 
-func (e *Endpoint) send(ctx context.Context, p []byte, op uverbs.Op, imm uint32) error {
+// send takes the lock.
+func (e *Endpoint) send(ctx context.Context, p []byte, op provider.Op, imm uint32) error {
 	if len(p) > e.cfg.MaxMessage {
 		return fmt.Errorf("%w: it has %d bytes, and Config.MaxMessage is %d", ErrTooLarge, len(p), e.cfg.MaxMessage)
 	}
-	var unproven uint64
-	err := e.whenSendable(ctx, func() (bool, error) {
-		r := uverbs.SendRequest{Op: op, Imm: imm}
-		switch {
-		case len(p) <= inlineSize:
-			r.Inline = p
-			e.sq.enter(&r, Buffer{})
-		case len(p) <= e.sq.staging.largest():
-			e.sq.enterCopy(&r, p)
-		default:
-			return false, nil
-		}
-		if len(p) > e.sq.proven {
-			unproven = r.ID
-		}
-		return true, e.ring(r)
-	})
-	if unproven == 0 || err != nil {
-		return err
-	}
-	return e.prove(ctx, unproven, len(p))
-}
-
-// prove waits to see whether the peer takes a message of a new length. The
-// message is accepted already, so only the device's verdict is an error.
-func (e *Endpoint) prove(ctx context.Context, id uint64, length int) (err error) {
-	_ = e.await(ctx, nil, func() bool {
-		switch {
-		case e.sq.completed >= id:
-			e.sq.proven = max(e.sq.proven, length)
-		case e.closing:
-		case e.failure != nil:
-			err = e.report()
-		default:
-			return false
-		}
-		return true
-	})
-	return err
-}
-
-// whenSendable calls post, under e.mu, whenever the connection is up and the
-// send queue has room, until post returns true.
-func (e *Endpoint) whenSendable(ctx context.Context, post func() (bool, error)) (err error) {
 	if err := ctx.Err(); err != nil {
 		return err
 	}
-	if waitErr := e.await(ctx, e.sendGate, func() (done bool) {
-		if done, err = e.sendBlocked(); done {
-			return err != nil
-		}
-		if e.sq.room() > 0 {
-			if done, err = post(); err != nil {
-				err = e.report()
-			}
-		}
-		return done
-	}); waitErr != nil {
-		return waitErr
+	e.q.Lane.Lock()
+	defer e.q.Lane.Unlock()
+	if err := e.awaitRoom(ctx, 1, len(p)); err != nil {
+		return err
 	}
-	return err
+	r := [1]provider.Send{{Op: op, Imm: imm, Inline: p}}
+	e.enter(&r[0], provider.SGE{})
+	if err := e.post(r[:]); err != nil || len(p) <= e.sizes.accepted {
+		return err
+	}
+	return e.awaitAck(ctx, r[0].ID, len(p))
 }
 
-// wait waits until operation id has completed or the connection has ended.
-func (e *Endpoint) wait(ctx context.Context, id uint64) (err error) {
-	if waitErr := e.await(ctx, nil, func() bool {
-		if e.sq.completed < id && e.failure != nil {
-			err = e.report()
-		}
-		return e.sq.completed >= id || err != nil
-	}); waitErr != nil {
-		return waitErr
-	}
-	return err
+// sizeCheck is what Send knows of the peer's receive buffers.
+type sizeCheck struct {
+	accepted int // the length of the longest message that was acknowledged
+	// overdue is the last message for which awaitAck gave up. Later ones are behind it.
+	overdue uint64
 }
 
-// finish is wait for an operation that cannot be recalled: if the wait is
-// given up, the connection goes too.
-func (e *Endpoint) finish(ctx context.Context, id uint64) error {
-	err := e.wait(ctx, id)
-	if err == nil {
+const maxAckWait = time.Second
+
+// awaitAck waits for the acknowledgement of the largest message so far, so that
+// its Send returns ErrTooLarge. It ignores cancellation: the message is posted.
+//
+// While this side has no free receive, the peer may be in here too, waiting for one.
+func (e *Endpoint) awaitAck(ctx context.Context, id uint64, length int) error {
+	q := &e.q
+	done := func() bool {
+		return q.Sends.Completed >= id || e.failure != nil || e.closing || !e.ended && !e.hasFreeReceive()
+	}
+	if q.Sends.Completed < e.sizes.overdue || done() {
 		return nil
 	}
-	return e.abandon(err, func() bool { return e.sq.completed >= id })
+	limited, cancel := context.WithTimeout(ctx, maxAckWait)
+	defer cancel()
+	err := e.await(limited, nil, done)
+	if err != nil && !e.up { // the failure follows within ackGrace
+		err = e.await(ctx, nil, done)
+	}
+	switch {
+	case q.Sends.Completed >= id:
+		e.sizes.accepted = max(e.sizes.accepted, length)
+	case e.failure != nil && !e.closing:
+		return e.report()
+	case err != nil:
+		e.sizes.overdue = id
+	}
+	return nil
 }
 
-// abandon ends the connection for a caller that stops waiting, unless its
-// operation turns out to be done after all.
-func (e *Endpoint) abandon(cause error, done func() bool) error {
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	if e.progress(); done() {
+// awaitRoom returns when the caller may enter so many requests, of which one has
+// copied bytes that are not registered.
+func (e *Endpoint) awaitRoom(ctx context.Context, requests, copied int) error {
+	q := &e.q.Sends
+	e.progress()
+	if e.up && !e.streaming && e.q.Senders.Empty() && q.Room() >= requests && q.CanCopy(copied) {
 		return nil
 	}
-	if e.failure != nil {
+	return e.awaitTurn(ctx, func() bool { return q.Room() >= requests && q.CanCopy(copied) })
+}
+
+// awaitTurn returns when the connection is up, no earlier call is waiting to post,
+// and fits returns true.
+func (e *Endpoint) awaitTurn(ctx context.Context, fits func() bool) error {
+	if e.streaming {
+		return errStreaming
+	}
+	err := e.await(ctx, &e.q.Senders, func() bool { return e.up && fits() || e.sendErr() != nil })
+	return cmp.Or(err, e.sendErr())
+}
+
+// enter is Sends.Enter that notes what an error would say of the request.
+func (e *Endpoint) enter(r *provider.Send, sge provider.SGE) *sendNote {
+	length := uint32(len(r.Inline)) + sge.Length
+	note := e.q.Sends.Enter(r, sge)
+	*note = sendNote{op: r.Op, length: length}
+	return note
+}
+
+// post posts requests that were entered, with one doorbell and one completion. A
+// failure ends the connection, and counts as reported.
+func (e *Endpoint) post(requests []provider.Send) error {
+	requests[len(requests)-1].Flags |= provider.SendSignaled
+	if err := e.q.QP.PostSend(requests); err != nil {
+		e.end(err)
 		return e.report()
 	}
-	// The cause is only quoted, or other callers would take the error for
-	// that of their own contexts.
-	e.end(fmt.Errorf("%w: an operation in flight was given up (%v)", ErrAborted, cause), false)
-	e.reported = true
-	return fmt.Errorf("%w: %w", ErrAborted, cause)
+	return nil
+}
+
+// postUnreported is post for a request that no caller has asked for.
+func (e *Endpoint) postUnreported(r provider.Send) {
+	requests := [1]provider.Send{r}
+	e.enter(&requests[0], provider.SGE{})
+	if e.post(requests[:]) != nil {
+		e.reported = false // the failure is new, since the connection was up
+	}
+}
+
+// awaitSend waits until request id has completed, or the connection has ended
+// and the device has given the request back.
+func (e *Endpoint) awaitSend(ctx context.Context, id uint64) error {
+	err := e.await(ctx, nil, func() bool {
+		return e.q.Sends.Completed >= id || e.failure != nil && e.sendsReturned >= id
+	})
+	if err == nil && e.q.Sends.Completed < id {
+		return e.report()
+	}
+	return err
+}
+
+// Flush waits until the peer's device has acknowledged everything that was
+// posted before the call. Cancelling it is harmless.
+func (e *Endpoint) Flush(ctx context.Context) error {
+	e.q.Lane.Lock()
+	defer e.q.Lane.Unlock()
+	if e.closing {
+		return opError("flush", net.ErrClosed)
+	}
+	return opError("flush", e.awaitSend(ctx, e.q.Sends.Posted))
 }

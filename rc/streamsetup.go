@@ -10,7 +10,9 @@ import (
 	"os"
 	"time"
 
-	"github.com/purerdma/purerdma/internal/option"
+	"github.com/purerdma/purerdma/internal/provider"
+	"github.com/purerdma/purerdma/internal/queue"
+	"github.com/purerdma/purerdma/internal/stream"
 	"github.com/purerdma/purerdma/uverbs"
 )
 
@@ -37,12 +39,7 @@ type StreamConfig struct {
 	TrafficClass                     uint8
 }
 
-const (
-	streamSendDepth = 31
-	streamRecvDepth = 127
-	// The hello and the FIN need no credit, so each has a receive of its own.
-	streamFrames = streamRecvDepth - 2
-)
+const streamSendDepth = 31
 
 // PrepareStream is [Prepare] for an endpoint that is to carry a stream. Once it
 // is connected, [StreamClient] or [StreamServer] starts the stream. It has a
@@ -57,66 +54,72 @@ func PrepareStream(pd *uverbs.PD, port int, cfg *StreamConfig) (*Prepared, error
 	s.WriteBuffer = cmp.Or(s.WriteBuffer, 64<<10)
 	s.HelloTimeout = cmp.Or(s.HelloTimeout, 10*time.Second)
 	if err := errors.Join(
-		option.InRange("ReadBuffer", s.ReadBuffer, minRing, maxRing),
-		option.InRange("WriteBuffer", s.WriteBuffer, minRing, maxRing),
-		option.InRange("HelloTimeout", s.HelloTimeout, time.Nanosecond, 24*time.Hour),
+		queue.InRange("ReadBuffer", s.ReadBuffer, stream.MinRing, stream.MaxRing),
+		queue.InRange("WriteBuffer", s.WriteBuffer, stream.MinRing, stream.MaxRing),
+		queue.InRange("HelloTimeout", s.HelloTimeout, time.Nanosecond, 24*time.Hour),
 	); err != nil {
 		return nil, opError("prepare", err)
 	}
 	return prepare(pd, port, &Config{
-		MaxMessage: helloRoom, SendDepth: streamSendDepth, RecvDepth: streamRecvDepth, PrivatePD: true,
+		MaxMessage: stream.HelloRoom, SendDepth: streamSendDepth, RecvDepth: stream.Receives, PrivatePD: true,
 		MTU: s.MTU, Wait: s.Wait, AckTimeout: s.AckTimeout, ProbeTimeout: s.ProbeTimeout, Linger: s.Linger,
 		TrafficClass: s.TrafficClass,
 	}, c)
 }
 
+// open registers the ring on the endpoint's PD. It needs no lock.
+func (c *Conn) open(e *Endpoint) (err error) {
+	c.e, c.flow.Ring = e, make([]byte, c.cfg.ReadBuffer)
+	c.mr, err = e.pd.Register(c.flow.Ring, uverbs.AccessLocalWrite|uverbs.AccessRemoteWrite)
+	return err
+}
+
 // StreamClient starts the dialer's side of a stream on an endpoint that came
-// from [PrepareStream]. It takes the endpoint over, and closes it if it fails.
+// from [PrepareStream]. It takes the endpoint over, and closes it if the stream
+// does not start. Any other endpoint, or one that was taken over before, is
+// refused with [os.ErrInvalid] and left as it is.
 func StreamClient(ctx context.Context, e *Endpoint) (*Conn, error) {
-	return startStream(ctx, e, roleClient, roleServer)
+	return startStream(ctx, e, stream.Client, stream.Server)
 }
 
 // StreamServer is [StreamClient] for the listener's side.
 func StreamServer(ctx context.Context, e *Endpoint) (*Conn, error) {
-	return startStream(ctx, e, roleServer, roleClient)
+	return startStream(ctx, e, stream.Server, stream.Client)
 }
 
-func startStream(ctx context.Context, e *Endpoint, ours, theirs role) (*Conn, error) {
-	err := fmt.Errorf("the endpoint is not fresh from PrepareStream: %w", os.ErrInvalid)
-	if e == nil {
-		return nil, opError("start a stream", err)
+// closeWait is how long past its context's end a stream that failed to start waits
+// for its endpoint's Close, which then goes on by itself.
+const closeWait = 50 * time.Millisecond
+
+func startStream(ctx context.Context, e *Endpoint, ours, theirs stream.Role) (*Conn, error) {
+	if e == nil || e.stream == nil || e.stream.started.Swap(true) {
+		return nil, opError("start a stream", fmt.Errorf("the endpoint is not fresh from PrepareStream: %w", os.ErrInvalid))
 	}
-	c := e.stream
-	if c != nil && !c.started.Swap(true) {
-		c.e = e
-		c.readDeadline.Wake, c.writeDeadline.Wake = e.cq.Wake, e.cq.Wake
-		err = c.greet(ctx, ours, theirs)
+	err := e.stream.greet(ctx, ours, theirs)
+	if err == nil {
+		return e.stream, nil
 	}
-	if err != nil {
-		e.Abort(err)
-		_ = e.Close() // it has nothing to add to err
-		return nil, opError("start a stream", err)
+	e.Abort(err)
+	closed := make(chan error, 1) // it has nothing to add to err
+	go func() { closed <- e.Close() }()
+	select {
+	case <-closed:
+	case <-ctx.Done():
+		select {
+		case <-closed:
+		case <-time.After(closeWait):
+		}
 	}
-	return c, nil
+	return nil, opError("start a stream", err)
 }
 
-func (c *Conn) greet(ctx context.Context, ours, theirs role) error {
+// greet says what a failure of exchangeHellos means. It needs no lock.
+func (c *Conn) greet(ctx context.Context, ours, theirs stream.Role) error {
 	limited, cancel := context.WithTimeout(ctx, c.cfg.HelloTimeout)
 	defer cancel()
-	e := c.e
-	mine := hello{ours, streamFrames, len(c.in.ring), c.in.mr.RKey(), c.in.mr.Addr()}
-	err := e.whenSendable(limited, func() (bool, error) {
-		r := uverbs.SendRequest{Op: uverbs.OpSend, Inline: mine.encode()}
-		e.sq.enter(&r, Buffer{})
-		return true, e.ring(r)
-	})
+	err := ctx.Err()
 	if err == nil {
-		err = e.receive(limited, func(slot *recvSlot) (err error) {
-			c.out.peer, err = decodeHello(slot.buf.Bytes()[:slot.message.Len], theirs)
-			c.out.frames, c.greeted = c.out.peer.receives, err == nil
-			e.recycle()
-			return err
-		})
+		err = c.exchangeHellos(limited, ours, theirs)
 	}
 	switch {
 	case err == nil || ctx.Err() != nil || errors.Is(err, ErrFraming) || errors.Is(err, net.ErrClosed):
@@ -126,5 +129,30 @@ func (c *Conn) greet(ctx context.Context, ours, theirs role) error {
 	case err == io.EOF: // which must not pass for a stream's end
 		err = ErrPeerClosed
 	}
-	return fmt.Errorf("no hello from the peer, which may not be a stream: %w", err)
+	return fmt.Errorf("the connection ended before the peer sent a stream's hello: %w", err)
+}
+
+// exchangeHellos takes the lock.
+func (c *Conn) exchangeHellos(ctx context.Context, ours, theirs stream.Role) error {
+	e := c.e
+	e.q.Lane.Lock()
+	defer e.q.Lane.Unlock()
+	mine := stream.Hello{Role: ours, Frames: stream.Frames, Size: len(c.flow.Ring), Key: c.mr.RKey(), Addr: c.mr.Addr()}.Encode()
+	if err := e.awaitRoom(ctx, 1, len(mine)); err != nil {
+		return err
+	}
+	e.postUnreported(provider.Send{Op: provider.OpSend, Inline: mine})
+	r, err := e.awaitMessage(ctx)
+	if err != nil {
+		return err
+	}
+	hello, err := stream.DecodeHello(e.q.Receives.Memory.At(r.SGE[0])[:messageOf(r).Len], theirs)
+	if err != nil {
+		return fmt.Errorf("%w: %w", ErrFraming, err)
+	}
+	c.flow.Start(hello)
+	e.q.Receives.Recycle()
+	e.postReceives()
+	e.streaming = true
+	return nil
 }

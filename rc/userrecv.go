@@ -14,30 +14,36 @@ import (
 // The device owns each until [Endpoint.NextRecv] returns it, or Close returns.
 // More than [Config.RecvDepth] at once give [uverbs.ErrQueueFull].
 func (e *Endpoint) PostRecv(buf Buffer) error {
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	err := e.postUserReceive(buf)
-	return opError("post a receive", err)
+	e.q.Lane.Lock()
+	defer e.q.Lane.Unlock()
+	return opError("post a receive", e.postUserReceive(buf))
 }
 
 func (e *Endpoint) postUserReceive(buf Buffer) error {
+	q := &e.q.Receives
+	e.awaitFailure()
 	switch {
 	case !e.cfg.UserReceives:
 		return fmt.Errorf("it needs Config.UserReceives: %w", os.ErrInvalid)
 	case e.closing:
 		return net.ErrClosed
-	case e.failure != nil:
+	case e.ended:
 		return e.report()
-	case e.rq.reserved:
+	case e.recvInto:
 		return fmt.Errorf("a RecvInto is waiting: %w", os.ErrInvalid)
-	case int(e.rq.posted-e.rq.taken) == len(e.rq.slots):
+	case int(q.Added-q.Taken) == len(e.buffers):
 		return uverbs.ErrQueueFull
 	}
 	if err := buf.usable(e.pd, true); err != nil {
 		return err
 	}
-	e.rq.slot(e.rq.posted).use(buf)
-	return e.postReceive()
+	e.buffers[q.Added%uint64(len(e.buffers))] = buf
+	q.Add(buf.sge())
+	e.postReceives()
+	if e.ended {
+		return e.report()
+	}
+	return nil
 }
 
 // NextRecv waits for a message in the oldest buffer given to
@@ -47,18 +53,24 @@ func (e *Endpoint) NextRecv(ctx context.Context) (buf Buffer, m Message, err err
 	if !e.cfg.UserReceives {
 		return buf, m, opError("receive", fmt.Errorf("NextRecv needs Config.UserReceives: %w", os.ErrInvalid))
 	}
-	err = e.receive(ctx, func(slot *recvSlot) error {
-		buf, m = e.rq.handBack(slot)
-		return nil
-	})
-	return buf, m, recvError(err)
+	if err := ctx.Err(); err != nil {
+		return buf, m, recvError(err)
+	}
+	e.q.Lane.Lock()
+	defer e.q.Lane.Unlock()
+	if _, err := e.awaitMessage(ctx); err != nil {
+		return buf, m, recvError(err)
+	}
+	buf, m = e.takeUserReceive()
+	return buf, m, nil
 }
 
-func (q *recvQueue) handBack(slot *recvSlot) (Buffer, Message) {
-	buf := slot.buf
-	slot.buf = Buffer{}
-	q.taken++
-	return buf, slot.message
+func (e *Endpoint) takeUserReceive() (buf Buffer, m Message) {
+	q := &e.q.Receives
+	held := &e.buffers[q.Taken%uint64(len(e.buffers))]
+	buf, m, *held = *held, messageOf(q.Oldest()), Buffer{}
+	q.Taken++
+	return buf, m
 }
 
 // RecvInto receives one message straight into buf, on an endpoint with
@@ -66,57 +78,46 @@ func (q *recvQueue) handBack(slot *recvSlot) (Buffer, Message) {
 // and the peer is held back in between, so a stream of messages is quicker by
 // PostRecv. Cancelling it once its turn has come breaks the connection.
 func (e *Endpoint) RecvInto(ctx context.Context, buf Buffer) (Message, error) {
-	m, err := e.recvInto(ctx, buf)
+	if err := ctx.Err(); err != nil {
+		return Message{}, recvError(err)
+	}
+	e.q.Lane.Lock()
+	defer e.q.Lane.Unlock()
+	m, err := e.receiveInto(ctx, buf)
 	return m, recvError(err)
 }
 
-func (e *Endpoint) recvInto(ctx context.Context, buf Buffer) (m Message, err error) {
-	if err := ctx.Err(); err != nil {
+func (e *Endpoint) receiveInto(ctx context.Context, buf Buffer) (m Message, err error) {
+	if !e.cfg.UserReceives {
+		return m, fmt.Errorf("RecvInto needs Config.UserReceives: %w", os.ErrInvalid)
+	}
+	if err := e.q.Receivers.Enter(ctx, e.q.Lane); err != nil {
 		return m, err
 	}
-	if err := e.recvGate.Enter(ctx); err != nil {
+	defer e.q.Receivers.Leave()
+	q := &e.q.Receives
+	e.awaitFailure()
+	if !e.closing {
+		if err := e.recvErr(); err != nil {
+			return m, err
+		}
+		if q.Added != q.Taken {
+			return m, fmt.Errorf("buffers from PostRecv come first; use NextRecv: %w", os.ErrInvalid)
+		}
+	}
+	if err := e.postUserReceive(buf); err != nil {
 		return m, err
 	}
-	defer e.recvGate.Leave()
-	if err := e.reserveReceive(buf); err != nil {
-		return m, err
+	e.recvInto = true
+	returned := func() bool { return e.receivesReturned >= q.Posted }
+	err = e.await(ctx, nil, func() bool { return q.Oldest() != nil || e.failure != nil && returned() })
+	switch {
+	case q.Oldest() != nil:
+		_, m = e.takeUserReceive()
+		e.recvInto = false
+		return m, nil
+	case err != nil:
+		return m, e.abandon(err, returned)
 	}
-	arrived := func() bool {
-		slot := e.rq.oldest()
-		if slot != nil {
-			_, m = e.rq.handBack(slot)
-			e.rq.reserved = false
-		}
-		return slot != nil
-	}
-	if waitErr := e.await(ctx, nil, func() bool {
-		if arrived() {
-			return true
-		}
-		if e.failure != nil { // and not before: until then the buffer is posted
-			err = e.recvEnded()
-		}
-		return err != nil
-	}); waitErr != nil {
-		err = e.abandon(waitErr, arrived)
-	}
-	return m, err
-}
-
-func (e *Endpoint) reserveReceive(buf Buffer) error {
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	if e.cfg.UserReceives && !e.closing {
-		if err := e.recvEnded(); err != nil {
-			return err
-		}
-		if e.rq.posted != e.rq.taken {
-			return fmt.Errorf("buffers from PostRecv come first; use NextRecv: %w", os.ErrInvalid)
-		}
-	}
-	err := e.postUserReceive(buf)
-	if err == nil {
-		e.rq.reserved = true
-	}
-	return err
+	return m, e.recvErr()
 }

@@ -7,13 +7,18 @@ import (
 	"os"
 	"testing"
 
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
 	"pgregory.net/rapid"
 
+	"github.com/purerdma/purerdma/test/fixture/cmtest"
+	"github.com/purerdma/purerdma/test/fixture/device"
 	"github.com/purerdma/purerdma/ud"
 	"github.com/purerdma/purerdma/uverbs"
 )
 
 func TestAddrSurvivesItsTextForm(t *testing.T) {
+	device.Pure(t)
 	rapid.Check(t, func(t *rapid.T) {
 		gid := uverbs.GID(rapid.SliceOfN(rapid.Byte(), 16, 16).Draw(t, "gid"))
 		if rapid.Bool().Draw(t, "IPv4") {
@@ -24,26 +29,28 @@ func TestAddrSurvivesItsTextForm(t *testing.T) {
 		var decoded ud.Addr
 		parsed, parseErr := ud.ParseAddr(want.String())
 		text, err := json.Marshal(want)
-		if err = errors.Join(parseErr, err, json.Unmarshal(text, &decoded)); err != nil || parsed != want || decoded != want {
-			t.Fatalf("got %v and %v: %v", parsed, decoded, err)
-		}
+		require.NoError(t, errors.Join(parseErr, err, json.Unmarshal(text, &decoded)))
+		require.Equal(t, want, parsed)
+		require.Equal(t, want, decoded)
 	})
 }
 
 func TestAddrHasTheDocumentedForm(t *testing.T) {
+	device.Pure(t)
 	const text = "[fe80::1]:17/0x78654321@5"
 	a, err := ud.ParseAddr(text)
-	if err != nil || a.GID().String() != "fe80::1" || a.QPN() != 17 || a.QKey() != 0x78654321 || a.LID() != 5 || a.String() != text {
-		t.Errorf("got %v, %v", a, err)
-	}
+	require.NoError(t, err)
+	assert.Equal(t, []any{"fe80::1", uint32(17), uint32(0x78654321), uint16(5), text}, []any{a.GID().String(), a.QPN(), a.QKey(), a.LID(), a.String()})
 	for text, valid := range map[string]bool{"192.0.2.1:17/0x1": true, "[::]:17/0x1@5": true, "[::]:17/0x1": false, "192.0.2.1:0/0x1": false} {
-		if a, err := ud.ParseAddr(text); err != nil || a.IsValid() != valid || a.String() != text {
-			t.Errorf("%s: got %v, valid %v, %v", text, a, a.IsValid(), err)
-		}
+		a, err := ud.ParseAddr(text)
+		require.NoError(t, err)
+		assert.Equal(t, valid, a.IsValid(), text)
+		assert.Equal(t, text, a.String())
 	}
 }
 
 func TestABadAddrNamesItsBadPartAndChangesNothing(t *testing.T) {
+	device.Pure(t)
 	for text, part := range map[string]string{
 		"": "GID and QP number", "192.0.2.1/0x1": "GID and QP number", "fe80::1:17/0x1": "GID and QP number",
 		"db1:17/0x1": "GID,", "[fe80::1%eth0]:17/0x1": "GID,",
@@ -53,8 +60,7 @@ func TestABadAddrNamesItsBadPartAndChangesNothing(t *testing.T) {
 	} {
 		before := ud.Addr{}.WithQPN(9)
 		a := before
-		if wantErr(t, a.UnmarshalText([]byte(text)), os.ErrInvalid, "no valid "+part); a != before {
-			t.Errorf("%q left %v", text, a)
-		}
+		cmtest.WantError(t, a.UnmarshalText([]byte(text)), os.ErrInvalid, "no valid "+part)
+		assert.Equal(t, before, a, text)
 	}
 }

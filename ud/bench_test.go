@@ -4,6 +4,8 @@ import (
 	"errors"
 	"testing"
 
+	"github.com/stretchr/testify/require"
+
 	"github.com/purerdma/purerdma/test/fixture/cmtest"
 	"github.com/purerdma/purerdma/ud"
 	"github.com/purerdma/purerdma/uverbs"
@@ -32,7 +34,7 @@ func BenchmarkSendToManyPeers(b *testing.B) {
 	peers := make([]ud.Addr, 1000)
 	for i := range peers {
 		peers[i] = far.LocalAddr().WithQKey(uint32(i + 1))
-		check(b, near.SendTo(ctx, p, peers[i]))
+		require.NoError(b, near.SendTo(ctx, p, peers[i]))
 	}
 	b.ReportAllocs()
 	for i := 0; b.Loop(); i++ {

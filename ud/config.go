@@ -4,7 +4,7 @@ import (
 	"cmp"
 	"errors"
 
-	"github.com/purerdma/purerdma/internal/option"
+	"github.com/purerdma/purerdma/internal/queue"
 	"github.com/purerdma/purerdma/uverbs"
 )
 
@@ -50,12 +50,12 @@ func (cfg *Config) withDefaults(host *Host, port uverbs.PortAttr) (Config, error
 	dev := host.PD.Device().Attr()
 	maxDepth := min(dev.MaxQPDepth, dev.MaxCQSize/2)
 	err := errors.Join(
-		option.InRange("RecvDepth", c.RecvDepth, 1, maxDepth),
-		option.InRange("SendDepth", c.SendDepth, 1, maxDepth),
-		option.InRange("MaxPeers", c.MaxPeers, 1, 1<<30),
-		option.InRange("QKey", c.QKey, 1, controlledQKey-1),
-		option.Wait(c.Wait),
-		option.MTU(c.MTU),
+		queue.InRange("RecvDepth", c.RecvDepth, 1, maxDepth),
+		queue.InRange("SendDepth", c.SendDepth, 1, maxDepth),
+		queue.InRange("MaxPeers", c.MaxPeers, 1, 1<<30),
+		queue.InRange("QKey", c.QKey, 1, controlledQKey-1),
+		queue.InRange("Wait", c.Wait, uverbs.WaitAuto, uverbs.WaitSleep),
+		queue.CheckMTU(c.MTU),
 	)
 	c.MTU = min(c.MTU, port.ActiveMTU)
 	return c, err

@@ -1,19 +1,22 @@
 package ud
 
 import (
+	"cmp"
 	"context"
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"net"
 	"os"
 	"sync"
+	"sync/atomic"
 
-	"github.com/purerdma/purerdma/internal/gate"
+	"github.com/purerdma/purerdma/internal/provider"
+	"github.com/purerdma/purerdma/internal/queue"
+	"github.com/purerdma/purerdma/internal/sys"
+	"github.com/purerdma/purerdma/internal/verbs"
 	"github.com/purerdma/purerdma/uverbs"
 )
-
-// A datagram this small travels in its work request.
-const inlineSize = 256
 
 // Endpoint is a UD queue pair with its buffers and its peers. All its methods
 // are safe for concurrent use. It has no goroutine of its own.
@@ -21,29 +24,34 @@ const inlineSize = 256
 // It outlives its failures: a send that the device refuses, or a link that goes
 // down, fails the calls concerned and no later ones.
 type Endpoint struct {
-	host  Host
-	cfg   Config
-	addr  Addr
-	cq    *uverbs.CQ
-	qp    *uverbs.QP
-	slab  *uverbs.MR
+	host Host
+	cfg  Config
+	caps *provider.Caps
+	cq   *uverbs.CQ
+	qp   *uverbs.QP
+	slab *uverbs.MR
+	conn PacketConn
+	addr atomic.Pointer[Addr] // its LID can change
+
+	stopWatching func()
+	failed       chan struct{} // closed when failure is set
+	closeOnce    sync.Once
+
+	// The lock of q.Lane guards the rest, and comes before the locks of package cr.
+	// Methods that are not exported need it, unless they say otherwise. No kernel
+	// call that can sleep runs under it.
+	q     queue.Pair[sendNote]
 	peers peerTable
-	conn  PacketConn
 
-	// Callers that wait for room to send, and for a datagram, queue here.
-	sendGate, recvGate *gate.Gate
-
-	closeOnce sync.Once
-
-	// mu guards the rest. It comes before peers.mu, and is never held while
-	// waiting or while an AH is made.
-	mu        sync.Mutex
-	sq        sendQueue
-	rq        recvQueue
-	failure   error  // the endpoint is closed or beyond repair
-	portDowns uint64 // how often the port has gone down
-	dropped   uint64
-	polled    [8]uverbs.Completion
+	failure error // the endpoint is closed or beyond repair
+	// broken says that a request has failed since the QP's last reset. Nothing is
+	// posted while repairing is set.
+	broken, repairing bool
+	sendFailed        bool             // a send has been given the status of that failure
+	sendErrs          map[uint64]error // of the sends that have failed, until their calls take them
+	hasWorked         bool             // a send has succeeded
+	portDowns         uint64           // how often the port has gone down
+	dropped           uint64
 }
 
 // New makes an endpoint. It is for connection managers; programs call their
@@ -52,7 +60,7 @@ func New(host Host, cfg *Config) (*Endpoint, error) {
 	if host.PD == nil || host.Poller == nil || host.SourceGID == nil || host.QKey == 0 {
 		return nil, opError("new endpoint", fmt.Errorf("the host lacks its PD, Poller, SourceGID or QKey: %w", os.ErrInvalid))
 	}
-	e := &Endpoint{host: host, sendGate: gate.New(), recvGate: gate.New()}
+	e := &Endpoint{host: host, failed: make(chan struct{}), sendErrs: map[uint64]error{}, repairing: true}
 	e.conn.e = e
 	if err := e.build(cfg); err != nil {
 		return nil, opError("new endpoint", errors.Join(err, e.free()))
@@ -60,13 +68,10 @@ func New(host Host, cfg *Config) (*Endpoint, error) {
 	return e, nil
 }
 
-// build makes what free frees.
+// build makes what free frees. It needs no lock.
 func (e *Endpoint) build(cfg *Config) error {
-	// Events can come as soon as the QP is on its port.
-	e.mu.Lock()
-	defer e.mu.Unlock()
-
 	pd, dev := e.host.PD, e.host.PD.Device()
+	e.caps = &verbs.DeviceOf(dev).Caps
 	port, err := dev.Port(e.host.Port)
 	if err != nil {
 		return err
@@ -88,45 +93,67 @@ func (e *Endpoint) build(cfg *Config) error {
 	}
 	// Room for any port's datagram, since one that does not fit fails the QP.
 	recvSize := uverbs.GRHSize + int(port.MaxMTU)
-	slab := make([]byte, c.RecvDepth*recvSize+c.SendDepth*int(c.MTU))
+	slab, err := queue.NewSlab(int64(c.RecvDepth)*int64(recvSize) + int64(c.SendDepth)*int64(c.MTU))
+	if err != nil {
+		return fmt.Errorf("with RecvDepth %d and SendDepth %d, %w", c.RecvDepth, c.SendDepth, err)
+	}
 	if e.slab, err = pd.Register(slab, uverbs.AccessLocalWrite); err != nil {
 		return err
 	}
-	e.rq.init(e.slab, c.RecvDepth, recvSize)
-	e.sq.init(e.slab, c.RecvDepth*recvSize, c.SendDepth, int(c.MTU))
-	e.peers.init(c.MaxPeers)
+	memory := queue.Memory{Bytes: slab, Addr: e.slab.Addr(), LKey: e.slab.LKey()}
+	e.q.Receives.Init(c.RecvDepth, recvSize, memory.Cut(c.RecvDepth*recvSize))
+	e.q.Sends.Init(c.SendDepth, e.caps.Inline, memory)
 	if e.cq, err = dev.NewCQ(c.SendDepth + c.RecvDepth); err != nil {
 		return err
 	}
+	e.q.Lane, e.q.Wait = verbs.LaneOf(e.cq), verbs.WaitMode(c.Wait)
+	e.peers.init(e.q.Lane, c.MaxPeers)
 	e.qp, err = pd.NewQP(&uverbs.QPConfig{
 		Type: uverbs.UD, SendCQ: e.cq, RecvCQ: e.cq, OnEvent: e.onEvent,
-		Caps: uverbs.QPCaps{SendDepth: c.SendDepth, RecvDepth: c.RecvDepth, Inline: inlineSize},
+		Caps: uverbs.QPCaps{SendDepth: c.SendDepth, RecvDepth: c.RecvDepth, Inline: e.caps.Inline},
 	})
 	if err != nil {
 		return err
 	}
-	e.addr = Addr{local.GID, e.qp.Number(), c.QKey, port.LID}
+	e.q.QP = verbs.QPOf(e.qp)
+	e.addr.Store(&Addr{local.GID, e.qp.Number(), c.QKey, port.LID})
+	if port.LinkLayer == uverbs.Ethernet {
+		e.stopWatching = sys.WatchNeighbors(e.neighborChanged)
+	}
 	return e.start()
 }
 
-// start takes the QP from RESET to RTS, with every free receive posted.
+// start takes the QP from RESET to RTS, with every free receive posted, and ends
+// a repair. It takes the lock.
 func (e *Endpoint) start() error {
 	attr := uverbs.QPAttr{State: uverbs.StateInit, Port: e.host.Port, QKey: e.cfg.QKey}
-	if err := e.qp.Modify(attr, uverbs.AttrState|uverbs.AttrPKeyIndex|uverbs.AttrPort|uverbs.AttrQKey); err != nil {
+	err := e.qp.Modify(attr, uverbs.AttrState|uverbs.AttrPKeyIndex|uverbs.AttrPort|uverbs.AttrQKey)
+	if err == nil {
+		e.q.Lane.Lock()
+		err = e.q.Receives.Post(e.q.QP)
+		e.q.Lane.Unlock()
+	}
+	if err == nil {
+		err = e.qp.Modify(uverbs.QPAttr{State: uverbs.StateRTR}, uverbs.AttrState)
+	}
+	if err == nil {
+		err = e.qp.Modify(uverbs.QPAttr{State: uverbs.StateRTS}, uverbs.AttrState|uverbs.AttrSendPSN)
+	}
+	if err != nil {
 		return err
 	}
-	if err := e.postReceives(); err != nil {
-		return err
-	}
-	if err := e.qp.Modify(uverbs.QPAttr{State: uverbs.StateRTR}, uverbs.AttrState); err != nil {
-		return err
-	}
-	return e.qp.Modify(uverbs.QPAttr{State: uverbs.StateRTS}, uverbs.AttrState|uverbs.AttrSendPSN)
+	e.q.Lane.Lock()
+	defer e.q.Lane.Unlock()
+	e.repairing = false
+	e.postReceives()
+	e.progress()
+	e.q.Lane.Broadcast()
+	return nil
 }
 
 // LocalAddr returns an address that reaches the endpoint. Every other GID of
 // its port does too.
-func (e *Endpoint) LocalAddr() Addr { return e.addr }
+func (e *Endpoint) LocalAddr() Addr { return *e.addr.Load() }
 
 // MaxPayload returns the size of the largest datagram that SendTo takes. A peer
 // or a path with a smaller MTU loses larger ones.
@@ -149,36 +176,35 @@ type Stats struct {
 }
 
 // Stats returns the current counts.
-func (e *Endpoint) Stats() (s Stats) {
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	s.Peers, s.Evicted = e.peers.counts()
-	s.Dropped = e.dropped
-	return s
+func (e *Endpoint) Stats() Stats {
+	e.q.Lane.Lock()
+	defer e.q.Lane.Unlock()
+	return Stats{Peers: e.peers.recent.Len(), Evicted: e.peers.evicted, Dropped: e.dropped}
 }
 
 func (e *Endpoint) drop() {
-	if e.dropped++; e.host.OnDrop != nil {
+	e.dropped++
+	if e.host.OnDrop != nil {
 		e.host.OnDrop()
 	}
 }
 
-func (e *Endpoint) failed() error {
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	return e.failure
-}
-
-// await returns once try has returned true, or with ctx's error. try runs under
-// e.mu with all completions recorded, and must return true if e.failure is set.
-func (e *Endpoint) await(ctx context.Context, queue *gate.Gate, try func() bool) error {
-	return queue.Wait(ctx, e.cq, e.cfg.Wait, func() bool {
-		e.mu.Lock()
+// await returns nil once done has returned true, and otherwise the endpoint's
+// failure or ctx's error. done runs with all completions recorded. line may be nil.
+func (e *Endpoint) await(ctx context.Context, line *queue.Line, done func() bool) error {
+	var finished bool
+	err := e.q.Await(ctx, line, func() bool {
 		e.progress()
-		done := try()
-		e.mu.Unlock()
-		return done
+		finished = done()
+		return finished || e.failure != nil
 	})
+	if err != nil && err != ctx.Err() {
+		e.fail(err)
+	}
+	if finished {
+		return nil
+	}
+	return cmp.Or(e.failure, err)
 }
 
 // Close frees the endpoint: it refuses new work and destroys the QP, marks
@@ -195,19 +221,23 @@ func (e *Endpoint) Close() (err error) {
 	return err
 }
 
-// free frees what build made, however far that got.
+// free frees what build made, however far that got. It takes the lock.
 func (e *Endpoint) free() error {
-	e.mu.Lock()
-	e.failure = net.ErrClosed
-	e.mu.Unlock()
-	e.conn.stopTimers()
-
+	e.conn.deadlines.Close()
+	if e.stopWatching != nil {
+		e.stopWatching()
+	}
 	var errs []error
 	if e.qp != nil {
-		e.cq.Wake()
-		errs = append(errs, e.qp.Close())
+		e.q.Lane.Lock()
+		e.fail(net.ErrClosed)
+		e.failure = net.ErrClosed // in place of an earlier one
+		e.q.Lane.Unlock()
+		// It may wait for any of its peers, so it has a place of its own among them.
+		var place verbs.Peer
+		binary.BigEndian.PutUint32(place[:], e.qp.Number())
+		errs = append(errs, verbs.Workers.Do(context.Background(), place, e.qp.Close, nil), e.peers.close())
 	}
-	errs = append(errs, e.peers.close())
 	if e.cq != nil {
 		errs = append(errs, e.cq.Close())
 	}

@@ -14,9 +14,11 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/vishvananda/netlink"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
 
 	"github.com/purerdma/purerdma/test/fixture/cmtest"
+	"github.com/purerdma/purerdma/test/fixture/device"
 	"github.com/purerdma/purerdma/test/rxe"
 	"github.com/purerdma/purerdma/ud"
 	"github.com/purerdma/purerdma/uverbs"
@@ -32,19 +34,17 @@ func TestPeersOfAHandshakeExchangeDatagramsOfEverySize(t *testing.T) {
 			wantExchange(t, ctx, a, b, peer.Addr)
 			for _, size := range []int{0, 1, 256, 257, a.MaxPayload()} {
 				p := payload(size, size)
-				check(t, a.SendTo(ctx, p, peer.Addr))
+				require.NoError(t, a.SendTo(ctx, p, peer.Addr))
 				clear(p)
 				wantDatagram(t, ctx, b, payload(size, size))
 			}
-			if peers := a.Stats().Peers; peers != 1 {
-				t.Errorf("the dialer has %d records, want the handshake's alone", peers)
-			}
+			assert.Equal(t, 1, a.Stats().Peers, "the handshake's record alone")
 		}
 	})
 }
 
 func TestOneEndpointAnswersManyPeersAtOnce(t *testing.T) {
-	cmtest.Each(t, func(t *testing.T, m cmtest.Manager) {
+	cmtest.EachOnce(t, func(t *testing.T, m cmtest.Manager) {
 		const clients, rounds = 8, 15
 		ctx, h := cmtest.Context(t), m.NewHost(t)
 		// Fewer records and send slots than there are peers and repliers.
@@ -71,19 +71,19 @@ func TestOneEndpointAnswersManyPeersAtOnce(t *testing.T) {
 			}))
 		}
 		for _, wait := range callers {
-			check(t, errOf(wait()))
+			require.NoError(t, errOf(wait()))
 		}
-		if stats := server.Stats(); stats.Peers > 5 || stats.Evicted < clients-5 {
-			t.Errorf("got %+v, want at most 5 peers", stats)
-		}
-		check(t, server.Close())
+		assert.LessOrEqual(t, server.Stats().Peers, 5)
+		assert.GreaterOrEqual(t, server.Stats().Evicted, uint64(clients-5))
+		require.NoError(t, server.Close())
 		for _, wait := range repliers {
-			wantErr(t, errOf(wait()), net.ErrClosed)
+			require.ErrorIs(t, errOf(wait()), net.ErrClosed)
 		}
 	})
 }
 
 func TestManySendersShareOneSendSlot(t *testing.T) {
+	device.Logic(t)
 	const senders = 30
 	ctx, h := oneHost(t)
 	a, b := newUD(t, h, &ud.Config{SendDepth: 1}), newUD(t, h, nil)
@@ -95,106 +95,103 @@ func TestManySendersShareOneSendSlot(t *testing.T) {
 	for _, wait := range waits {
 		p := make([]byte, 500)
 		m, err := b.RecvMessage(ctx, p)
-		if check(t, errors.Join(err, errOf(wait()))); seen[m.Imm] || !bytes.Equal(p, payload(int(m.Imm), 500)) {
-			t.Fatalf("datagram %d is repeated or corrupt", m.Imm)
-		}
+		require.NoError(t, errors.Join(err, errOf(wait())))
+		require.False(t, seen[m.Imm], "datagram %d is repeated", m.Imm)
+		require.Equal(t, payload(int(m.Imm), 500), p)
 		seen[m.Imm] = true
 	}
-	if ahs := h.Stats().Objects.AHs; ahs != 1 {
-		t.Errorf("one address was resolved to %d AHs", ahs)
-	}
+	assert.Equal(t, 1, h.Stats().Objects.AHs, "for one address")
 }
 
 func TestEverySenderCanBeRepliedToOnEveryKindOfGID(t *testing.T) {
 	ctx, h := oneHost(t)
-	rxe.RequireGuest(t) // a real host may have no IPv6
+	device.RequireIsolated(t) // a real host may have no IPv6
 	a, b := newUD(t, h, nil), newUD(t, h, nil)
 	for _, ip := range []netip.Addr{h.Link.Addr, h.Link.Addr6, h.Link.LinkLocal} {
-		if sender := wantExchange(t, ctx, a, b, at(b, ip)); sender != at(a, ip) {
-			t.Errorf("the sender is %v, want %v", sender, at(a, ip))
-		}
+		assert.Equal(t, at(a, ip), wantExchange(t, ctx, a, b, at(b, ip)))
 	}
 }
 
 func TestImmediateDataTravelsWithADatagram(t *testing.T) {
 	ctx, h := oneHost(t)
 	a, b := newUD(t, h, nil), newUD(t, h, nil)
-	check(t, a.SendToImm(ctx, []byte("one"), b.LocalAddr(), 0x01020304))
-	check(t, a.SendToImm(ctx, nil, b.LocalAddr(), 0))
-	check(t, a.SendTo(ctx, []byte("x"), b.LocalAddr()))
+	require.NoError(t, a.SendToImm(ctx, []byte("one"), b.LocalAddr(), 0x01020304))
+	require.NoError(t, a.SendToImm(ctx, nil, b.LocalAddr(), 0))
+	require.NoError(t, a.SendTo(ctx, []byte("x"), b.LocalAddr()))
 	for _, want := range []ud.Message{{Len: 3, Imm: 0x01020304, HasImm: true}, {HasImm: true}, {Len: 1}} {
 		got, err := b.RecvMessage(ctx, make([]byte, 8))
-		if err != nil || got.Len != want.Len || got.Imm != want.Imm || got.HasImm != want.HasImm || got.From != a.LocalAddr() {
-			t.Errorf("got %+v, %v, want %+v", got, err, want)
-		}
+		require.NoError(t, err)
+		want.From = a.LocalAddr()
+		assert.Equal(t, want, got)
 	}
 }
 
 func TestAnEndpointTakesOnlyItsOwnQKey(t *testing.T) {
 	ctx, h := oneHost(t)
 	a, b := newUD(t, h, &ud.Config{QKey: 0x11}), newUD(t, h, &ud.Config{QKey: 0x22})
-	check(t, a.SendTo(ctx, []byte("wrong key"), b.LocalAddr().WithQKey(0x11)))
-	check(t, a.SendTo(ctx, []byte("right key"), b.LocalAddr()))
+	require.NoError(t, a.SendTo(ctx, []byte("wrong key"), b.LocalAddr().WithQKey(0x11)))
+	require.NoError(t, a.SendTo(ctx, []byte("right key"), b.LocalAddr()))
 	from := wantDatagram(t, ctx, b, []byte("right key"))
-	check(t, b.SendTo(ctx, []byte("assumed key"), from))
-	check(t, b.SendTo(ctx, []byte("told key"), from.WithQKey(0x11)))
+	require.NoError(t, b.SendTo(ctx, []byte("assumed key"), from))
+	require.NoError(t, b.SendTo(ctx, []byte("told key"), from.WithQKey(0x11)))
 	wantDatagram(t, ctx, a, []byte("told key"))
 }
 
 func TestABadSendIsRefusedAndSendsNothing(t *testing.T) {
+	device.Logic(t)
 	ctx, h := oneHost(t)
 	a, b := newUD(t, h, &ud.Config{MTU: 256}), newUD(t, h, nil)
 	cancelled, cancel := context.WithCancel(ctx)
 	cancel()
 	to := b.LocalAddr()
-	wantErr(t, a.SendTo(ctx, make([]byte, 257), to), ud.ErrTooLarge, "257", "256")
-	wantErr(t, b.SendTo(ctx, make([]byte, b.MaxPayload()+1), to), ud.ErrTooLarge)
-	wantErr(t, a.SendTo(ctx, nil, ud.Addr{}), os.ErrInvalid, "address")
-	wantErr(t, a.SendTo(ctx, nil, to.WithQPN(to.QPN()+1<<24)), os.ErrInvalid, "address")
-	wantErr(t, a.SendTo(cancelled, nil, to), context.Canceled)
+	cmtest.WantError(t, a.SendTo(ctx, make([]byte, 257), to), ud.ErrTooLarge, "257", "256")
+	require.ErrorIs(t, b.SendTo(ctx, make([]byte, b.MaxPayload()+1), to), ud.ErrTooLarge)
+	cmtest.WantError(t, a.SendTo(ctx, nil, ud.Addr{}), os.ErrInvalid, "address")
+	cmtest.WantError(t, a.SendTo(ctx, nil, to.WithQPN(to.QPN()+1<<24)), os.ErrInvalid, "address")
+	require.ErrorIs(t, a.SendTo(cancelled, nil, to), context.Canceled)
 	wantExchange(t, ctx, a, b, to)
 
 	// Its own limit does not keep it from receiving more.
-	check(t, b.SendTo(ctx, payload(1, b.MaxPayload()), a.LocalAddr()))
+	require.NoError(t, b.SendTo(ctx, payload(1, b.MaxPayload()), a.LocalAddr()))
 	wantDatagram(t, ctx, a, payload(1, b.MaxPayload()))
 }
 
 func TestAShortBufferOrACancelledCallDoesNotBreakReceiving(t *testing.T) {
+	device.Logic(t)
 	ctx, h := oneHost(t)
 	a, b := newUD(t, h, nil), newUD(t, h, &ud.Config{RecvDepth: 1})
-	wantErr(t, errOf(b.RecvMessage(briefly(t), nil)), context.DeadlineExceeded)
-	check(t, a.SendTo(ctx, []byte("too long"), b.LocalAddr()))
+	require.ErrorIs(t, errOf(b.RecvMessage(briefly(t), nil)), context.DeadlineExceeded)
+	require.NoError(t, a.SendTo(ctx, []byte("too long"), b.LocalAddr()))
 	p := make([]byte, 3)
 	n, from, err := b.RecvFrom(ctx, p)
-	if wantErr(t, err, io.ErrShortBuffer, "8 bytes"); string(p[:n]) != "too" || from != a.LocalAddr() {
-		t.Errorf("got %q from %v", p[:n], from)
-	}
+	cmtest.WantError(t, err, io.ErrShortBuffer, "8 bytes")
+	assert.Equal(t, "too", string(p[:n]))
+	assert.Equal(t, a.LocalAddr(), from)
 	wantExchange(t, ctx, a, b, b.LocalAddr())
-	if b.Stats().Dropped != 1 || h.Stats().DatagramsDropped != 1 {
-		t.Errorf("counted %+v and %+v, want one drop in each", b.Stats(), h.Stats())
-	}
+	assert.EqualValues(t, 1, b.Stats().Dropped)
+	assert.EqualValues(t, 1, h.Stats().DatagramsDropped)
 }
 
 func TestAFloodLosesDatagramsButNotTheEndpoint(t *testing.T) {
 	ctx, h := oneHost(t)
 	a, b := newUD(t, h, nil), newUD(t, h, &ud.Config{RecvDepth: 3})
 	for i := range 20 {
-		check(t, a.SendTo(ctx, payload(i, 10), b.LocalAddr()))
+		require.NoError(t, a.SendTo(ctx, payload(i, 10), b.LocalAddr()))
 	}
 	for i := range 3 {
 		wantDatagram(t, ctx, b, payload(i, 10))
 	}
 	// Stragglers of the flood may still take the buffers that this has freed.
 	cmtest.Eventually(t, "a later datagram arrives", func() bool {
-		check(t, a.SendToImm(ctx, nil, b.LocalAddr(), 1))
+		require.NoError(t, a.SendToImm(ctx, nil, b.LocalAddr(), 1))
 		m, err := b.RecvMessage(ctx, make([]byte, 10))
-		check(t, err)
+		require.NoError(t, err)
 		return m.HasImm
 	})
 }
 
 func TestAForgottenPeerLosesItsAHAndKeepsItsAddress(t *testing.T) {
-	cmtest.Each(t, func(t *testing.T, m cmtest.Manager) {
+	cmtest.EachOnce(t, func(t *testing.T, m cmtest.Manager) {
 		ctx, h := cmtest.Context(t), m.NewHost(t)
 		a, b := newUD(t, h, nil), newUD(t, h, nil)
 		peer, _ := h.Introduce(t, a, b)
@@ -208,12 +205,11 @@ func TestAForgottenPeerLosesItsAHAndKeepsItsAddress(t *testing.T) {
 }
 
 func TestAPeerThatDoesNotResolveDelaysNoOtherSend(t *testing.T) {
-	rxe.CheckLeaks(t)
+	device.OneKernel(t, "the kernel takes a second over each try")
+	device.OnlyRXE(t, "the kernel resolves the neighbour")
+	device.CheckLeaks(t)
 	link, ctx := rxe.NewLink(t, nil), cmtest.Context(t)
-	// A dummy interface that asks for its neighbours never hears from one.
-	netdev, err := netlink.LinkByName(link.Netdev)
-	check(t, err)
-	check(t, netlink.LinkSetARPOn(netdev))
+	askForNeighbours(t, link.Link)
 	h := cmtest.SCM.NewHostOn(t, link.Link, link.Addr, cmtest.Options{})
 	a, b := newUD(t, h, &ud.Config{SendDepth: 1}), newUD(t, h, nil)
 	silent := at(b, link.Addr.Next())
@@ -240,53 +236,53 @@ func TestAPeerThatDoesNotResolveDelaysNoOtherSend(t *testing.T) {
 	cmtest.Eventually(t, "a try has failed", func() bool { return failures.Load() > 0 })
 	stop()
 	failure, err := tried()
-	wantErr(t, err, context.Canceled)
-	wantErr(t, failure, syscall.ETIMEDOUT, silent.String(), "does not answer")
+	require.ErrorIs(t, err, context.Canceled)
+	cmtest.WantError(t, failure, syscall.ETIMEDOUT, silent.String(), "does not answer")
 }
 
 func TestSendToAndRecvFromAllocateNothing(t *testing.T) {
+	device.Logic(t)
 	ctx, h := oneHost(t)
 	a, b := newUD(t, h, nil), newUD(t, h, nil)
 	echo(ctx, b)
 	for _, size := range []int{64, a.MaxPayload()} {
 		p := make([]byte, size)
-		if allocs := testing.AllocsPerRun(100, func() {
-			check(t, a.SendTo(ctx, p, b.LocalAddr()))
+		assert.Zero(t, testing.AllocsPerRun(100, func() {
+			require.NoError(t, a.SendTo(ctx, p, b.LocalAddr()))
 			_, _, err := a.RecvFrom(ctx, p)
-			check(t, err)
-		}); allocs != 0 {
-			t.Errorf("a round trip of %d bytes allocates %v times", size, allocs)
-		}
+			require.NoError(t, err)
+		}), "allocations in a round trip of %d bytes", size)
 	}
 }
 
 func TestAdoptNeedsARecord(t *testing.T) {
+	device.Logic(t)
 	_, h := oneHost(t)
-	wantErr(t, errOf(newUD(t, h, nil).Adopt(nil, ud.Peer{}, uverbs.Path{}, nil)), os.ErrInvalid, "record")
+	cmtest.WantError(t, errOf(newUD(t, h, nil).Adopt(nil, ud.Peer{}, uverbs.Path{}, nil)), os.ErrInvalid, "record")
 }
 
 func TestAbortFailsEveryCallWithItsCause(t *testing.T) {
+	device.Logic(t)
 	ctx, h := oneHost(t)
 	for cause, text := range map[error]string{nil: "aborted", io.ErrNoProgress: io.ErrNoProgress.Error()} {
 		u := newUD(t, h, nil)
 		blocked := cmtest.Go(func() (ud.Message, error) { return u.RecvMessage(ctx, nil) })
 		u.Abort(cause)
-		wantErr(t, errOf(blocked()), ud.ErrAborted, text)
-		wantErr(t, u.SendTo(ctx, nil, u.LocalAddr()), cmp.Or(cause, ud.ErrAborted))
+		cmtest.WantError(t, errOf(blocked()), ud.ErrAborted, text)
+		require.ErrorIs(t, u.SendTo(ctx, nil, u.LocalAddr()), cmp.Or(cause, ud.ErrAborted))
 	}
 }
 
 func TestABadConfigNamesItsField(t *testing.T) {
+	device.Logic(t)
 	_, h := oneHost(t)
 	for word, cfg := range map[string]*ud.Config{
 		"RecvDepth": {RecvDepth: -1}, "SendDepth": {SendDepth: 1 << 30}, "MaxPeers": {MaxPeers: -1},
 		"MTU": {MTU: 1500}, "QKey": {QKey: 1 << 31}, "Wait": {Wait: uverbs.WaitSolicited},
 	} {
-		wantErr(t, errOf(h.NewUD(cfg)), os.ErrInvalid, word)
+		cmtest.WantError(t, errOf(h.NewUD(cfg)), os.ErrInvalid, word)
 	}
-	wantErr(t, errOf(ud.New(ud.Host{}, nil)), os.ErrInvalid, "PD")
+	cmtest.WantError(t, errOf(ud.New(ud.Host{}, nil)), os.ErrInvalid, "PD")
 	newUD(t, h, nil)
-	if pinned := h.Stats().Objects.PinnedBytes; pinned > 600<<10 {
-		t.Errorf("the defaults pin %d bytes", pinned)
-	}
+	assert.LessOrEqual(t, h.Stats().Objects.PinnedBytes, int64(600<<10), "with the defaults")
 }

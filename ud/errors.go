@@ -6,7 +6,8 @@ import (
 )
 
 var (
-	// ErrTooLarge means that a datagram exceeds [Endpoint.MaxPayload].
+	// ErrTooLarge means that a datagram exceeds [Endpoint.MaxPayload], or the MTU
+	// of the interface by which it would leave.
 	ErrTooLarge = errors.New("datagram too large")
 	// ErrAborted means that [Endpoint.Abort] was called.
 	ErrAborted = errors.New("endpoint aborted")

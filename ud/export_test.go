@@ -2,6 +2,7 @@ package ud
 
 import (
 	"context"
+	"net/netip"
 
 	"github.com/purerdma/purerdma/uverbs"
 )
@@ -9,11 +10,23 @@ import (
 // WithHeader waits for a datagram, and lets edit at the area that the device put
 // before it. The datagram stays for the next receive.
 func (e *Endpoint) WithHeader(ctx context.Context, edit func(area *[uverbs.GRHSize]byte)) error {
-	return e.await(ctx, nil, func() bool {
-		arrived := e.rq.taken < e.rq.completed
-		if arrived {
-			edit((*[uverbs.GRHSize]byte)(e.rq.slot(e.rq.taken).buf))
-		}
-		return arrived
-	})
+	e.q.Lane.Lock()
+	defer e.q.Lane.Unlock()
+	q := &e.q.Receives
+	err := e.await(ctx, nil, func() bool { return q.Oldest() != nil })
+	if err == nil {
+		edit((*[uverbs.GRHSize]byte)(q.Memory.At(q.Oldest().SGE[0])))
+	}
+	return err
 }
+
+// IsSilent reports whether datagrams to addr are dropped.
+func (e *Endpoint) IsSilent(addr Addr) bool {
+	e.q.Lane.Lock()
+	defer e.q.Lane.Unlock()
+	p := e.peers.find(addr)
+	return p != nil && p.silent
+}
+
+// NeighborChanged acts as the kernel's report of a neighbour's new address does.
+func (e *Endpoint) NeighborChanged(ip netip.Addr) { e.neighborChanged(ip, true) }

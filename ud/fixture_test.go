@@ -1,31 +1,30 @@
 package ud_test
 
 import (
-	"bytes"
 	"context"
 	"net/netip"
 	"testing"
 	"time"
 
+	"github.com/stretchr/testify/require"
+
 	"github.com/purerdma/purerdma/test/fixture/cmtest"
-	"github.com/purerdma/purerdma/test/rxe"
+	"github.com/purerdma/purerdma/test/fixture/device"
 	"github.com/purerdma/purerdma/ud"
 )
 
-func TestMain(m *testing.M) { rxe.Main(m) }
-
-var check = cmtest.Check
+func TestMain(m *testing.M) { device.Main(m) }
 
 // oneHost is for a test in which the connection manager plays no part.
 func oneHost(t *testing.T) (context.Context, *cmtest.Host) {
-	rxe.CheckLeaks(t)
+	device.CheckLeaks(t)
 	return cmtest.Context(t), cmtest.SCM.NewHost(t)
 }
 
 func newUD(t testing.TB, h *cmtest.Host, cfg *ud.Config) *ud.Endpoint {
 	t.Helper()
 	u, err := h.NewUD(cfg)
-	check(t, err)
+	require.NoError(t, err)
 	return u
 }
 
@@ -51,29 +50,24 @@ func payload(seed, n int) []byte {
 
 func errOf[T any](_ T, err error) error { return err }
 
-var wantErr = cmtest.WantError
-
 // wantDatagram returns its sender. Datagrams within one device are neither
 // lost nor reordered, so this also shows that no other came before it.
 func wantDatagram(t *testing.T, ctx context.Context, u *ud.Endpoint, want []byte) ud.Addr {
 	t.Helper()
 	p := make([]byte, len(want)+41)
 	n, from, err := u.RecvFrom(ctx, p)
-	if err != nil || !bytes.Equal(p[:n], want) {
-		t.Fatalf("got %d bytes, %.16q, and %v; want %d bytes, %.16q", n, p[:n], err, len(want), want)
-	}
+	require.NoError(t, err)
+	require.Equal(t, string(want), string(p[:n]))
 	return from
 }
 
 // wantExchange sends from a to the address of b, and replies to the sender.
 func wantExchange(t *testing.T, ctx context.Context, a, b *ud.Endpoint, to ud.Addr) (sender ud.Addr) {
 	t.Helper()
-	check(t, a.SendTo(ctx, []byte("ping"), to))
+	require.NoError(t, a.SendTo(ctx, []byte("ping"), to))
 	sender = wantDatagram(t, ctx, b, []byte("ping"))
-	check(t, b.SendTo(ctx, []byte("pong"), sender))
-	if from := wantDatagram(t, ctx, a, []byte("pong")); from != to {
-		t.Fatalf("the reply came from %v, want %v", from, to)
-	}
+	require.NoError(t, b.SendTo(ctx, []byte("pong"), sender))
+	require.Equal(t, to, wantDatagram(t, ctx, a, []byte("pong")), "the sender of the reply")
 	return sender
 }
 

@@ -16,6 +16,9 @@ type Host struct {
 	// SourceGID returns the index of the local GID to reach a remote one from.
 	// It is called concurrently.
 	SourceGID func(remote uverbs.GID) (index int, err error)
+	// PathMTU, if set, returns the MTU from the local GID at index to a remote one.
+	// It is called concurrently, when an AH is made.
+	PathMTU func(remote uverbs.GID, index int) uverbs.MTU
 	// QKey is the default of [Config.QKey].
 	QKey uint32
 	// OnDrop, if set, is called for each datagram that [Stats.Dropped] counts.

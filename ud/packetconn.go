@@ -9,8 +9,8 @@ import (
 	"os"
 	"time"
 
-	"github.com/purerdma/purerdma/internal/deadline"
-	"github.com/purerdma/purerdma/uverbs"
+	"github.com/purerdma/purerdma/internal/provider"
+	"github.com/purerdma/purerdma/internal/queue"
 )
 
 const network = "rdma-ud"
@@ -18,8 +18,8 @@ const network = "rdma-ud"
 // PacketConn is an [Endpoint] as a [net.PacketConn], whose addresses are [Addr]
 // values. It behaves as a UDP socket does, and is safe for concurrent use.
 type PacketConn struct {
-	e                           *Endpoint
-	readDeadline, writeDeadline deadline.Deadline
+	e         *Endpoint
+	deadlines queue.Deadlines
 }
 
 // PacketConn returns the endpoint's one PacketConn. The two share their
@@ -29,15 +29,11 @@ func (e *Endpoint) PacketConn() *PacketConn { return &e.conn }
 // ReadFrom waits for a datagram. It cuts one that is longer than p without an
 // error, and waits on while the link is down.
 func (c *PacketConn) ReadFrom(p []byte) (int, net.Addr, error) {
-	for {
-		m, err := c.e.receive(c.readDeadline.Context(), p)
-		if err == nil || errors.Is(err, io.ErrShortBuffer) {
-			return m.Len, m.From, nil
-		}
-		if !errors.Is(err, uverbs.ErrPortDown) || c.e.failed() != nil {
-			return 0, nil, c.opError("read", nil, err)
-		}
+	m, err := c.e.receive(c.deadlines.Read.Context(), p, true)
+	if err != nil && !errors.Is(err, io.ErrShortBuffer) {
+		return 0, nil, c.opError("read", nil, err)
 	}
+	return m.Len, m.From, nil
 }
 
 // WriteTo sends p as one datagram to addr, which must be an [Addr] or a pointer
@@ -50,7 +46,7 @@ func (c *PacketConn) WriteTo(p []byte, addr net.Addr) (int, error) {
 	if !ok {
 		return 0, c.opError("write", nil, fmt.Errorf("the address is a %T, not a ud.Addr: %w", addr, os.ErrInvalid))
 	}
-	if err := c.e.send(c.writeDeadline.Context(), p, to, uverbs.OpSend, 0); err != nil {
+	if err := c.e.send(c.deadlines.Write.Context(), p, to, provider.OpSend, 0); err != nil {
 		return 0, c.opError("write", to, err)
 	}
 	return len(p), nil
@@ -60,37 +56,22 @@ func (c *PacketConn) WriteTo(p []byte, addr net.Addr) (int, error) {
 func (c *PacketConn) Close() error { return c.opError("close", nil, c.e.Close()) }
 
 // LocalAddr is [Endpoint.LocalAddr].
-func (c *PacketConn) LocalAddr() net.Addr { return c.e.addr }
+func (c *PacketConn) LocalAddr() net.Addr { return c.e.LocalAddr() }
 
 // MaxPayload is [Endpoint.MaxPayload].
 func (c *PacketConn) MaxPayload() int { return c.e.MaxPayload() }
 
 // SetDeadline sets both deadlines.
-func (c *PacketConn) SetDeadline(t time.Time) error {
-	return c.setDeadlines(t, &c.readDeadline, &c.writeDeadline)
-}
+func (c *PacketConn) SetDeadline(t time.Time) error { return c.opError("set", nil, c.deadlines.Set(t)) }
 
 // SetReadDeadline sets the deadline of blocked and future reads. Zero clears it.
-func (c *PacketConn) SetReadDeadline(t time.Time) error { return c.setDeadlines(t, &c.readDeadline) }
-
-// SetWriteDeadline sets the deadline of blocked and future writes. Zero clears it.
-func (c *PacketConn) SetWriteDeadline(t time.Time) error { return c.setDeadlines(t, &c.writeDeadline) }
-
-func (c *PacketConn) setDeadlines(t time.Time, deadlines ...*deadline.Deadline) error {
-	c.e.mu.Lock()
-	defer c.e.mu.Unlock()
-	if c.e.failure == net.ErrClosed {
-		return c.opError("set", nil, net.ErrClosed)
-	}
-	for _, d := range deadlines {
-		d.Set(t)
-	}
-	return nil
+func (c *PacketConn) SetReadDeadline(t time.Time) error {
+	return c.opError("set", nil, c.deadlines.Read.Set(t))
 }
 
-func (c *PacketConn) stopTimers() {
-	c.readDeadline.Set(time.Time{})
-	c.writeDeadline.Set(time.Time{})
+// SetWriteDeadline sets the deadline of blocked and future writes. Zero clears it.
+func (c *PacketConn) SetWriteDeadline(t time.Time) error {
+	return c.opError("set", nil, c.deadlines.Write.Set(t))
 }
 
 func (c *PacketConn) opError(op string, peer net.Addr, err error) error {
@@ -100,5 +81,5 @@ func (c *PacketConn) opError(op string, peer net.Addr, err error) error {
 	if err == context.Canceled { // only a deadline cancels these contexts
 		err = os.ErrDeadlineExceeded
 	}
-	return &net.OpError{Op: op, Net: network, Source: c.e.addr, Addr: peer, Err: err}
+	return &net.OpError{Op: op, Net: network, Source: c.e.LocalAddr(), Addr: peer, Err: err}
 }

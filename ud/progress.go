@@ -2,98 +2,117 @@ package ud
 
 import (
 	"fmt"
+	"net/netip"
 
+	"github.com/purerdma/purerdma/internal/provider"
+	"github.com/purerdma/purerdma/internal/queue"
 	"github.com/purerdma/purerdma/uverbs"
 )
 
-// progress records the completions, and repairs the QP if one has failed. Like
-// all in this file but the event handler, it needs e.mu.
+// progress records the completions, and starts a repair if one has failed.
 func (e *Endpoint) progress() {
-	if e.failure == nil && !e.drain() {
-		e.repair()
-	}
-}
-
-// drain empties the CQ, and reports whether all was well.
-func (e *Endpoint) drain() (healthy bool) {
-	healthy = true
-	for {
-		n, err := e.cq.Poll(e.polled[:])
+	for polled := e.q.Polled[:]; len(polled) == len(e.q.Polled) && e.failure == nil; {
+		n, err := e.q.Lane.Poll(polled)
 		if err != nil {
 			e.fail(err)
-			return true // there is nothing left to repair
 		}
-		for i := range n {
-			c := &e.polled[i]
-			healthy = healthy && c.Status == uverbs.StatusSuccess
+		polled = polled[:n]
+		for i := range polled {
+			c := &polled[i]
+			e.broken = e.broken || c.Status != provider.StatusSuccess
 			switch {
-			case c.ID&recvID == 0:
-				e.finishSend(&e.sq.slots[c.ID], c.Status)
-			case c.Status == uverbs.StatusSuccess:
-				e.rq.complete(c)
-			case c.Status != uverbs.StatusFlushed:
+			case c.ID != queue.ReceiveID:
+				e.finishSends(c.ID, uverbs.Status(c.Status))
+			case c.Status == provider.StatusSuccess:
+				e.q.Receives.Complete(c)
+			case c.Status != provider.StatusFlushed:
 				e.drop()
 			}
 		}
-		if n < len(e.polled) {
-			return healthy
-		}
+	}
+	if e.broken && !e.repairing && e.failure == nil {
+		e.repairing = true
+		queue.Go(e.repair)
 	}
 }
 
 // repair restarts a QP that is in the error state. It keeps its number, and
-// the datagrams that have arrived.
+// the datagrams that have arrived. It takes the lock.
 func (e *Endpoint) repair() {
+	locked := func(f func()) {
+		e.q.Lane.Lock()
+		defer e.q.Lane.Unlock()
+		f()
+	}
 	err := e.qp.Modify(uverbs.QPAttr{State: uverbs.StateError}, uverbs.AttrState)
 	if err == nil {
-		e.drain()
+		locked(e.progress)
 		err = e.qp.Modify(uverbs.QPAttr{State: uverbs.StateReset}, uverbs.AttrState)
 	}
 	if err == nil {
-		for slot := e.sq.oldestInFlight(); slot != nil; slot = e.sq.oldestInFlight() {
-			e.finishSend(slot, uverbs.StatusFlushed)
-		}
-		e.sq.blamed, e.rq.posted = false, e.rq.completed
+		locked(func() { // RESET has dropped the requests and their completions
+			e.finishSends(e.q.Sends.Posted, uverbs.StatusFlushed)
+			e.broken, e.sendFailed, e.q.Receives.Posted = false, false, e.q.Receives.Completed
+		})
 		err = e.start()
 	}
 	if err != nil {
-		e.fail(fmt.Errorf("restart the queue pair: %w", err))
+		locked(func() { e.fail(fmt.Errorf("restart the queue pair: %w", err)) })
 	}
-	e.cq.Wake() // RESET has disposed of completions that others wait for
 }
 
 func (e *Endpoint) fail(cause error) {
 	if e.failure == nil {
 		e.failure = cause
-		e.cq.Wake()
+		close(e.failed)
+		e.q.Lane.Broadcast()
 	}
 }
 
+// portDown needs no lock.
 func (e *Endpoint) portDown() error {
 	return fmt.Errorf("%w (port %d of %s)", uverbs.ErrPortDown, e.host.Port, e.Device().Name())
 }
 
-// onEvent runs on the device's reader, which must not wait for e.mu.
-func (e *Endpoint) onEvent(event uverbs.Event) {
-	switch event.Type {
-	case uverbs.EventPortError, uverbs.EventQPFatal, uverbs.EventCQError, uverbs.EventDeviceFatal:
-		go e.handle(event)
+// onEvent runs on the device's reader, which must not wait for the lock.
+func (e *Endpoint) onEvent(event uverbs.Event) { queue.Go(func() { e.handle(event) }) }
+
+// handle takes the lock.
+func (e *Endpoint) handle(event uverbs.Event) {
+	if event.Type == uverbs.EventLIDChange || event.Type == uverbs.EventPortActive {
+		if port, err := e.Device().Port(e.host.Port); err == nil {
+			e.addr.Store(new(e.LocalAddr().WithLID(port.LID)))
+		}
 	}
+	e.q.Lane.Lock()
+	defer e.q.Lane.Unlock()
+	switch event.Type {
+	case uverbs.EventPortError:
+		e.portDowns++
+		e.q.Lane.Broadcast()
+	case uverbs.EventQPFatal:
+		e.broken = true
+	case uverbs.EventCQError, uverbs.EventDeviceFatal:
+		e.fail(fmt.Errorf("the device reports %v", event))
+	case uverbs.EventGIDChange, uverbs.EventLIDChange, uverbs.EventSMChange, uverbs.EventClientReregister:
+		for p := range e.peers.listed {
+			p.stale = true
+		}
+	}
+	e.progress()
 }
 
-func (e *Endpoint) handle(event uverbs.Event) {
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	switch {
-	case e.failure != nil:
-	case event.Type == uverbs.EventPortError:
-		e.portDowns++
-		e.progress()
-		e.cq.Wake()
-	case event.Type == uverbs.EventQPFatal:
-		e.repair()
-	default:
-		e.fail(fmt.Errorf("the device reports %v", event))
+// neighborChanged marks the AHs that lead through a neighbour, or with the zero
+// address through any. A NIC keeps the MAC address in the AH, so any change counts.
+// It takes the lock.
+func (e *Endpoint) neighborChanged(ip netip.Addr, reachable bool) {
+	e.q.Lane.Lock()
+	defer e.q.Lane.Unlock()
+	stalls := e.caps.Quirks.Has(provider.NeighborStallsQP)
+	for p := range e.peers.listed {
+		if p.ah != nil && (p.nextHop == ip || !ip.IsValid()) {
+			p.stale, p.silent = p.stale || !stalls || !reachable, stalls && !reachable
+		}
 	}
 }
 
@@ -105,7 +124,7 @@ func (e *Endpoint) Abort(cause error) {
 	if cause != nil {
 		err = fmt.Errorf("%w: %w", err, cause)
 	}
-	e.mu.Lock()
-	defer e.mu.Unlock()
+	e.q.Lane.Lock()
+	defer e.q.Lane.Unlock()
 	e.fail(err)
 }

@@ -1,15 +1,15 @@
 package ud
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"io"
 
+	"github.com/purerdma/purerdma/internal/queue"
+	"github.com/purerdma/purerdma/internal/verbs"
 	"github.com/purerdma/purerdma/uverbs"
 )
-
-// recvID marks the ids of receives, which share a CQ with the sends.
-const recvID = 1 << 63
 
 // Message describes a received datagram.
 type Message struct {
@@ -23,42 +23,14 @@ type Message struct {
 	HasImm bool
 }
 
-// recvQueue mirrors the QP's receive queue. Receives are posted, completed and
-// taken by a caller in the order of their numbers.
-type recvQueue struct {
-	slots                    []recvSlot
-	posted, completed, taken uint64
-}
-
-type recvSlot struct {
-	buf        []byte
-	sge        [1]uverbs.SGE
-	completion uverbs.Completion
-}
-
-func (q *recvQueue) init(slab *uverbs.MR, depth, size int) {
-	q.slots = make([]recvSlot, depth)
-	for i := range q.slots {
-		q.slots[i].buf = slab.Bytes()[i*size:][:size]
-		q.slots[i].sge[0] = uverbs.SGE{Addr: slab.Addr() + uint64(i*size), Length: uint32(size), LKey: slab.LKey()}
+// postReceives posts every buffer that is free, unless a repair will.
+func (e *Endpoint) postReceives() {
+	if e.repairing || e.failure != nil {
+		return
 	}
-}
-
-func (q *recvQueue) slot(n uint64) *recvSlot { return &q.slots[n%uint64(len(q.slots))] }
-
-func (q *recvQueue) complete(c *uverbs.Completion) {
-	q.slot(q.completed).completion = *c
-	q.completed++
-}
-
-// postReceives posts every buffer that is free. It needs e.mu.
-func (e *Endpoint) postReceives() error {
-	for q := &e.rq; int(q.posted-q.taken) < len(q.slots); q.posted++ {
-		if err := e.qp.PostRecv(uverbs.RecvRequest{ID: recvID, SGEs: q.slot(q.posted).sge[:]}); err != nil {
-			return err
-		}
+	if err := e.q.Receives.Post(e.q.QP); err != nil {
+		e.fail(err)
 	}
-	return nil
 }
 
 // RecvFrom waits for a datagram, copies its payload into p and returns the
@@ -72,54 +44,61 @@ func (e *Endpoint) RecvFrom(ctx context.Context, p []byte) (n int, from Addr, er
 
 // RecvMessage is [Endpoint.RecvFrom] that also tells of immediate data.
 func (e *Endpoint) RecvMessage(ctx context.Context, p []byte) (Message, error) {
-	m, err := e.receive(ctx, p)
+	m, err := e.receive(ctx, p, false)
 	return m, opError("receive", err)
 }
 
-func (e *Endpoint) receive(ctx context.Context, p []byte) (m Message, err error) {
+// receive takes the lock. With patient set, it waits on when the port goes down.
+func (e *Endpoint) receive(ctx context.Context, p []byte, patient bool) (m Message, err error) {
 	if err := ctx.Err(); err != nil {
 		return m, err
 	}
-	var portDowns uint64
-	var waiting bool
-	if waitErr := e.await(ctx, e.recvGate, func() (found bool) {
-		for err = e.failure; err == nil && !found && e.rq.taken < e.rq.completed; {
-			m, found, err = e.take(p)
+	e.q.Lane.Lock()
+	defer e.q.Lane.Unlock()
+	q, portDowns := &e.q.Receives, e.portDowns
+	for found := false; !found; {
+		if q.Oldest() == nil {
+			e.progress()
 		}
-		if !waiting {
-			waiting, portDowns = true, e.portDowns
-		} else if !found && err == nil && portDowns != e.portDowns {
-			err = e.portDown()
+		if q.Oldest() == nil {
+			err = e.await(ctx, &e.q.Receivers, func() bool { return q.Oldest() != nil || !patient && e.portDowns != portDowns })
 		}
-		return found || err != nil
-	}); waitErr != nil {
-		return m, waitErr
+		if e.failure != nil || err != nil {
+			return m, cmp.Or(e.failure, err)
+		}
+		if q.Oldest() == nil {
+			return m, e.portDown()
+		}
+		m, found, err = e.take(q.Oldest(), p)
+		if !found || err != nil {
+			e.drop()
+		}
+		q.Recycle()
+		e.postReceives()
 	}
 	return m, err
 }
 
-// take delivers or drops the oldest datagram, and posts its buffer again.
-func (e *Endpoint) take(p []byte) (m Message, found bool, err error) {
-	slot := e.rq.slot(e.rq.taken)
-	c := &slot.completion
-	from := Addr{qpn: c.SourceQPN, qkey: e.cfg.QKey, lid: c.SourceLID}
-	found = c.Length >= uverbs.GRHSize && c.Length <= len(slot.buf)
-	if found && c.Flags&uverbs.HasGRH != 0 {
-		from.gid, found = sourceGID((*[uverbs.GRHSize]byte)(slot.buf))
+// take copies a datagram to p, unless it is unreadable.
+func (e *Endpoint) take(r *queue.Receive, p []byte) (m Message, found bool, err error) {
+	buf := e.q.Receives.Memory.At(r.SGE[0])
+	if r.Length < uverbs.GRHSize || r.Length > r.SGE[0].Length {
+		return m, false, nil
 	}
-	if found {
-		payload := slot.buf[uverbs.GRHSize:c.Length]
-		m = Message{Len: copy(p, payload), From: from, Imm: c.Imm, HasImm: c.Flags&uverbs.HasImm != 0}
-		if m.Len < len(payload) {
-			err = fmt.Errorf("%w: the datagram had %d bytes, and the buffer %d", io.ErrShortBuffer, len(payload), len(p))
+	from, how := Addr{qpn: r.SourceQPN, qkey: e.cfg.QKey, lid: r.SourceLID}, arrival{serviceLevel: r.ServiceLevel}
+	if r.HasGRH {
+		header, ok := verbs.ParseHeader((*[uverbs.GRHSize]byte)(buf))
+		if !ok {
+			return m, false, nil
 		}
+		const ecn = 3
+		from.gid, how.local, how.trafficClass = header.Source, header.Destination, header.TrafficClass&^ecn
 	}
-	if !found || err != nil {
-		e.drop()
+	e.peers.noteArrival(from, how)
+	payload := buf[uverbs.GRHSize:r.Length]
+	m = Message{Len: copy(p, payload), From: from, Imm: r.Imm, HasImm: r.HasImm}
+	if m.Len < len(payload) {
+		err = fmt.Errorf("%w: the datagram had %d bytes, and the buffer %d", io.ErrShortBuffer, len(payload), len(p))
 	}
-	e.rq.taken++
-	if postErr := e.postReceives(); postErr != nil {
-		e.fail(postErr)
-	}
-	return m, found, err
+	return m, true, err
 }

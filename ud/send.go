@@ -6,91 +6,59 @@ import (
 	"fmt"
 	"os"
 
+	"github.com/purerdma/purerdma/internal/provider"
+	"github.com/purerdma/purerdma/internal/queue"
+	"github.com/purerdma/purerdma/internal/verbs"
 	"github.com/purerdma/purerdma/uverbs"
 )
 
 // errBystander is the outcome of a send that was flushed for another's fault.
 var errBystander = errors.New("flushed behind a failed send")
 
-// sendQueue holds a slot for each send in flight. A request's id is its slot's.
-type sendQueue struct {
-	slots  []sendSlot
-	free   []*sendSlot
-	posted uint64
-	blamed bool // a send has been given the present failure
+// sendNote goes with a send while it is in flight.
+type sendNote struct {
+	peer      *peer // whose reference keeps the AH
+	abandoned bool  // its call has returned
 }
 
-type sendSlot struct {
-	id  uint64
-	buf []byte
-	sge [1]uverbs.SGE
-
-	peer      *peer  // set while in flight, which keeps its AH
-	order     uint64 // of posting
-	outcome   error
-	abandoned bool // nobody waits for the outcome
-}
-
-func (q *sendQueue) init(slab *uverbs.MR, offset, depth, size int) {
-	q.slots = make([]sendSlot, depth)
-	for i := range q.slots {
-		slot, at := &q.slots[i], offset+i*size
-		slot.id, slot.buf = uint64(i), slab.Bytes()[at:at+size]
-		slot.sge[0] = uverbs.SGE{Addr: slab.Addr() + uint64(at), LKey: slab.LKey()}
-		q.free = append(q.free, slot)
-	}
-}
-
-func (q *sendQueue) oldestInFlight() (oldest *sendSlot) {
-	for i := range q.slots {
-		if slot := &q.slots[i]; slot.peer != nil && (oldest == nil || slot.order < oldest.order) {
-			oldest = slot
+// finishSends records the status of the sends in flight up to last. A device may
+// report even the send at fault as flushed, so the first to fail counts as that.
+func (e *Endpoint) finishSends(last uint64, status uverbs.Status) {
+	for id := e.q.Sends.Completed + 1; id <= last; id++ {
+		note := e.q.Sends.Note(id)
+		if status != uverbs.StatusSuccess {
+			err := errBystander
+			if !e.sendFailed {
+				err, e.sendFailed = status, true
+				e.peers.retire(note.peer) // its AH may name a source GID that has gone or moved
+			}
+			if !note.abandoned {
+				e.sendErrs[id] = err
+			}
 		}
+		e.peers.release(note.peer)
+		note.peer = nil
 	}
-	return oldest
-}
-
-// finishSend records a send's outcome. Linux 6.12 reports even the send at
-// fault as flushed, so the first to fail takes the blame. It needs e.mu.
-func (e *Endpoint) finishSend(slot *sendSlot, status uverbs.Status) {
-	switch {
-	case status == uverbs.StatusSuccess:
-		slot.outcome = nil
-	case e.sq.blamed:
-		slot.outcome = errBystander
-	default:
-		slot.outcome, e.sq.blamed = status, true
-		// Its AH may name a source GID that has gone or moved.
-		e.peers.retire(slot.peer)
-	}
-	e.peers.release(slot.peer)
-	if slot.peer = nil; slot.abandoned {
-		e.freeSlot(slot)
-	}
-}
-
-func (e *Endpoint) freeSlot(slot *sendSlot) {
-	if len(e.sq.free) == 0 {
-		e.cq.Wake()
-	}
-	e.sq.free = append(e.sq.free, slot)
+	e.q.Sends.Complete(last)
 }
 
 // SendTo copies p and sends it as one datagram. It returns when the datagram
 // has left, which says nothing of its arrival. If to has no record yet, SendTo
 // resolves it first; that fails after a second if the peer's host does not
-// answer, and delays no other call. If it returns ctx's error, nothing was sent.
+// answer, and delays no other call. Datagrams to a peer whose host has stopped
+// answering since are lost. If SendTo returns ctx's error, nothing was sent.
 func (e *Endpoint) SendTo(ctx context.Context, p []byte, to Addr) error {
-	return opError("send", e.send(ctx, p, to, uverbs.OpSend, 0))
+	return opError("send", e.send(ctx, p, to, provider.OpSend, 0))
 }
 
 // SendToImm is [Endpoint.SendTo] with immediate data, which the peer finds in
 // its [Message].
 func (e *Endpoint) SendToImm(ctx context.Context, p []byte, to Addr, imm uint32) error {
-	return opError("send", e.send(ctx, p, to, uverbs.OpSendImm, imm))
+	return opError("send", e.send(ctx, p, to, provider.OpSendImm, imm))
 }
 
-func (e *Endpoint) send(ctx context.Context, p []byte, to Addr, op uverbs.Op, imm uint32) error {
+// send takes the lock.
+func (e *Endpoint) send(ctx context.Context, p []byte, to Addr, op provider.Op, imm uint32) error {
 	if len(p) > e.MaxPayload() {
 		return fmt.Errorf("%w: it has %d bytes, and the MTU is %d", ErrTooLarge, len(p), e.MaxPayload())
 	}
@@ -99,93 +67,78 @@ func (e *Endpoint) send(ctx context.Context, p []byte, to Addr, op uverbs.Op, im
 	}
 	// A send that fails gets one more try, with a new AH on a repaired QP.
 	for retried := false; ; {
-		err := e.sendOnce(ctx, p, to, op, imm)
-		status, refused := err.(uverbs.Status)
+		if err := ctx.Err(); err != nil {
+			return err
+		}
+		e.q.Lane.Lock()
+		peer, err := e.sendOnce(ctx, p, to, op, imm)
+		hasWorked := e.hasWorked
+		e.q.Lane.Unlock()
+		status, failed := err.(uverbs.Status)
 		switch {
 		case err == errBystander:
-		case !refused:
+		case !failed:
 			return err
 		case !retried:
 			retried = true
 		default:
-			return e.explainSend(to, status)
+			return e.explainSend(peer, len(p), status, hasWorked)
 		}
 	}
 }
 
-func (e *Endpoint) explainSend(to Addr, status uverbs.Status) error {
+// explainSend names a cause only if it finds one. It runs without the lock.
+func (e *Endpoint) explainSend(to *peer, length int, status uverbs.Status, hasWorked bool) error {
 	if port, err := e.Device().Port(e.host.Port); err == nil && port.State != uverbs.PortActive {
-		return fmt.Errorf("to %v: %w (%w)", to, e.portDown(), status)
+		return fmt.Errorf("to %v: %w (%w)", to.addr, e.portDown(), status)
 	}
-	return fmt.Errorf("to %v: the device could not send it, as when there is no route, or a software device "+
-		"was added in a container's network namespace and not in the host's (%w)", to, status)
+	var fault string
+	if to.source.Type == uverbs.GIDTypeRoCEv2 {
+		fault = queue.Path{
+			From: to.source.GID.Addr(), To: to.addr.gid.Addr(), Ifindex: to.source.Ifindex,
+			Payload: length, Quirks: e.caps.Quirks, HasWorked: hasWorked,
+		}.Fault()
+	}
+	return fmt.Errorf("to %v: the device could not send %d bytes from GID %v%s (%w)", to.addr, length, to.source.GID, fault, status)
 }
 
-func (e *Endpoint) sendOnce(ctx context.Context, p []byte, to Addr, op uverbs.Op, imm uint32) error {
-	if err := ctx.Err(); err != nil {
-		return err
-	}
+// sendOnce returns the peer that it has tried, with its reference released.
+func (e *Endpoint) sendOnce(ctx context.Context, p []byte, to Addr, op provider.Op, imm uint32) (*peer, error) {
 	peer, err := e.acquire(ctx, to)
-	if err != nil {
-		return err
+	if peer == nil {
+		return nil, err
 	}
-	var slot *sendSlot
-	if waitErr := e.await(ctx, e.sendGate, func() bool {
-		if err = e.failure; err == nil && len(e.sq.free) > 0 {
-			slot, err = e.post(p, peer, op, imm)
-		}
-		return slot != nil || err != nil
-	}); waitErr != nil {
-		err = waitErr
-	}
-	if err != nil {
+	if len(p) > int(peer.mtu) {
 		e.peers.release(peer)
-		return err
+		return nil, fmt.Errorf("%w: it has %d bytes, and the MTU of the path to %v is %d", ErrTooLarge, len(p), to, peer.mtu)
 	}
-	return e.awaitSend(ctx, slot)
-}
-
-// post hands peer's reference to a slot, unless it fails. It needs e.mu.
-func (e *Endpoint) post(p []byte, peer *peer, op uverbs.Op, imm uint32) (*sendSlot, error) {
-	q := &e.sq
-	slot := q.free[len(q.free)-1]
-	r := uverbs.SendRequest{
-		ID: slot.id, Op: op, Flags: uverbs.SendSignaled, Imm: imm,
-		AH: peer.ah, QPN: peer.addr.qpn, QKey: peer.addr.qkey,
+	q := &e.q.Sends
+	fits := func() bool { return e.failure == nil && !e.repairing && q.Room() > 0 && q.CanCopy(len(p)) }
+	if !e.q.Senders.Empty() || !fits() {
+		if err := e.await(ctx, &e.q.Senders, fits); err != nil {
+			e.peers.release(peer)
+			return nil, err
+		}
 	}
-	if len(p) <= inlineSize {
-		r.Inline = p
-	} else {
-		slot.sge[0].Length = uint32(copy(slot.buf, p))
-		r.SGEs = slot.sge[:]
-	}
-	if err := e.qp.PostSend(r); err != nil {
+	r := [1]provider.Send{{
+		Op: op, Flags: provider.SendSignaled, Imm: imm, Inline: p, AH: verbs.AHOf(peer.ah), QPN: to.qpn, QKey: to.qkey,
+	}}
+	note := q.Enter(&r[0], provider.SGE{})
+	*note = sendNote{peer: peer}
+	if err := e.q.QP.PostSend(r[:]); err != nil {
 		e.fail(err) // the request may be in the ring all the same
 		return nil, err
 	}
-	q.free = q.free[:len(q.free)-1]
-	q.posted++
-	slot.peer, slot.order, slot.abandoned = peer, q.posted, false
-	return slot, nil
-}
-
-func (e *Endpoint) awaitSend(ctx context.Context, slot *sendSlot) (outcome error) {
-	settled := func() bool {
-		if slot.peer != nil {
-			outcome = e.failure
-			return outcome != nil
-		}
-		outcome = slot.outcome
-		e.freeSlot(slot)
-		return true
+	id := r[0].ID
+	if e.await(ctx, nil, func() bool { return q.Completed >= id }) != nil {
+		note.abandoned = true
+		return nil, e.failure // which is nil after ctx's end: the datagram is on its way
 	}
-	if e.await(ctx, nil, settled) != nil {
-		// It is on its way, and whoever polls next will free the slot.
-		e.mu.Lock()
-		defer e.mu.Unlock()
-		if !settled() {
-			slot.abandoned = true
-		}
+	err, failed := e.sendErrs[id]
+	if failed {
+		delete(e.sendErrs, id)
+	} else {
+		e.hasWorked = true
 	}
-	return outcome
+	return peer, err
 }

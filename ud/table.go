@@ -3,9 +3,12 @@ package ud
 import (
 	"container/list"
 	"errors"
+	"maps"
 	"net"
+	"net/netip"
 	"slices"
 	"sync"
+	"time"
 
 	"github.com/purerdma/purerdma/cr"
 	"github.com/purerdma/purerdma/uverbs"
@@ -18,151 +21,180 @@ const reapBacklog = 64
 type peer struct {
 	addr   Addr
 	record *cr.Record
+	path   uverbs.Path // without its addresses
 
-	// resolved is closed once ah or err is set.
+	// These are set once, by makeAH.
+	ah      *uverbs.AH
+	source  uverbs.GIDEntry
+	nextHop netip.Addr // the neighbour that its packets go to
+	mtu     uverbs.MTU
+	err     error
+	// resolved is closed after that, unless the peer is from Adopt.
 	resolved chan struct{}
-	ah       *uverbs.AH
-	err      error
 
-	// Guarded by peerTable.mu.
 	place *list.Element // nil unless SendTo can find it
 	users int           // sends in flight, and whoever is resolving it
+
+	// stale says that the port or the neighbour has changed since the AH was made.
+	// silent says that a datagram would wait in the kernel for the neighbour's
+	// address, and with enough others stop the QP.
+	stale, silent bool
+	successor     *peer // being resolved, to replace a stale one
+	waitUntil     time.Time
+}
+
+// arrival is how a sender's last datagram came, and so how a reply goes.
+type arrival struct {
+	local                      uverbs.GID
+	serviceLevel, trafficClass uint8
 }
 
 // peerTable owns an endpoint's records. A record is marked SCM_DESTROY once it
-// is neither listed nor used.
+// is neither listed nor used. The methods need the lock, unless they say otherwise.
 type peerTable struct {
-	// mu comes before the locks of package cr, and is held only briefly,
-	// because the poller takes it.
-	mu       sync.Mutex
+	lock     sync.Locker
 	limit    int
 	byAddr   map[Addr][]*peer // several handshakes can lead to one address; newest last
 	recent   list.List        // of *peer, the most recently used first
+	pending  map[*peer]bool   // those in recent that have no AH yet
 	unreaped map[*peer]bool
 	evicted  uint64
 	closed   bool
 	errs     []error // from closing AHs
 
+	arrivals    map[Addr]arrival // limit at most
+	lastSender  Addr
+	lastArrival arrival
+
 	// resolving counts the AHs that are being made.
 	resolving sync.WaitGroup
 }
 
-func (t *peerTable) init(limit int) {
-	t.limit, t.byAddr, t.unreaped = limit, map[Addr][]*peer{}, map[*peer]bool{}
+func (t *peerTable) init(lock sync.Locker, limit int) {
+	t.lock, t.limit = lock, limit
+	t.byAddr, t.pending, t.unreaped, t.arrivals = map[Addr][]*peer{}, map[*peer]bool{}, map[*peer]bool{}, map[Addr]arrival{}
 }
 
-func (t *peerTable) counts() (peers int, evicted uint64) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	return t.recent.Len(), t.evicted
-}
-
-// findLocked returns the peer for addr, with a reference, or nil.
-func (t *peerTable) findLocked(addr Addr) (p *peer) {
+// find returns the peer for addr, or nil, and counts it as used.
+func (t *peerTable) find(addr Addr) *peer {
 	if front := t.recent.Front(); front != nil && front.Value.(*peer).addr == addr {
-		p = front.Value.(*peer)
-	} else if same := t.byAddr[addr]; len(same) > 0 {
-		p = same[len(same)-1]
-		t.recent.MoveToFront(p.place)
-	} else {
+		return front.Value.(*peer)
+	}
+	same := t.byAddr[addr]
+	if len(same) == 0 {
 		return nil
 	}
-	p.users++
-	return p
+	t.recent.MoveToFront(same[len(same)-1].place)
+	return same[len(same)-1]
 }
 
-// addLocked takes a record over. The caller holds one reference, and must call
-// settle.
-func (t *peerTable) addLocked(record *cr.Record, addr Addr) (*peer, error) {
+// listed is an iterator over the peers that SendTo can find.
+func (t *peerTable) listed(yield func(*peer) bool) {
+	for at := t.recent.Front(); at != nil && yield(at.Value.(*peer)); {
+		at = at.Next()
+	}
+}
+
+// noteArrival also retires the sender's peer if that would reply from another GID.
+func (t *peerTable) noteArrival(sender Addr, how arrival) {
+	if sender == t.lastSender && how == t.lastArrival {
+		return
+	}
+	t.lastSender, t.lastArrival = sender, how
+	before, known := t.arrivals[sender]
+	if known && before == how {
+		return
+	}
+	if !known && len(t.arrivals) >= t.limit {
+		for other := range t.arrivals {
+			delete(t.arrivals, other)
+			break
+		}
+	}
+	t.arrivals[sender] = how
+	if same := t.byAddr[sender]; len(same) > 0 && how.local != (uverbs.GID{}) {
+		if p := same[len(same)-1]; p.ah != nil && p.source.GID != how.local {
+			t.forget(sender)
+		}
+	}
+}
+
+// add takes a record over, and returns its peer with one reference.
+func (t *peerTable) add(record *cr.Record, addr Addr, path uverbs.Path) (*peer, error) {
 	if t.closed {
 		return nil, net.ErrClosed
 	}
-	p := &peer{addr: addr, record: record, resolved: make(chan struct{}), users: 1}
+	p := &peer{addr: addr, record: record, path: path, users: 1}
 	if err := record.Attach(func() { t.reaped(p) }); err != nil {
 		return nil, err
 	}
 	t.unreaped[p] = true
-	t.resolving.Add(1)
 	return p, nil
 }
 
-// settle ends the making of p's AH.
-func (t *peerTable) settle(p *peer, ah *uverbs.AH, err error) {
-	defer t.resolving.Done()
-	t.mu.Lock()
-	orphan := !t.unreaped[p] // its handshake failed meanwhile
-	if p.ah, p.err = ah, err; err != nil {
-		t.unlistLocked(p)
-	}
-	t.mu.Unlock()
-	if orphan {
-		t.closeAH(ah)
-	}
-	close(p.resolved)
-}
-
-// reaped runs on the poller, once for each record.
+// reaped runs on the poller, once for each record. It takes the lock.
 func (t *peerTable) reaped(p *peer) {
-	t.mu.Lock()
-	ah := p.ah
-	if ah == nil {
-		delete(t.unreaped, p) // settle will see to it
-	}
-	t.unlistLocked(p)
-	t.mu.Unlock()
-	if ah != nil {
-		// It stays in unreaped until the AH is gone, for close to wait on.
-		t.closeAH(ah)
-		t.mu.Lock()
-		delete(t.unreaped, p)
-		t.mu.Unlock()
-	}
+	t.lock.Lock()
+	defer t.lock.Unlock()
+	t.unlist(p)
+	// It stays in unreaped until the AH is gone, for close to wait on. One that
+	// has no AH yet leaves at once, which tells makeAH to close it.
+	t.closeAH(p)
+	delete(t.unreaped, p)
 }
 
-func (t *peerTable) closeAH(ah *uverbs.AH) {
-	if ah == nil {
+// closeAH releases the lock meanwhile, if p has an AH.
+func (t *peerTable) closeAH(p *peer) {
+	if p.ah == nil {
 		return
 	}
-	if err := ah.Close(); err != nil {
-		t.mu.Lock()
-		defer t.mu.Unlock()
+	t.lock.Unlock()
+	err := p.ah.Close()
+	t.lock.Lock()
+	if err != nil {
 		t.errs = append(t.errs, err)
 	}
 }
 
-// listLocked lets SendTo find p.
-func (t *peerTable) listLocked(p *peer) {
+// list lets SendTo find p.
+func (t *peerTable) list(p *peer) {
 	if !t.closed {
 		p.place = t.recent.PushFront(p)
 		t.byAddr[p.addr] = append(t.byAddr[p.addr], p)
 	}
 }
 
-// evict retires the peers beyond the limit. If the poller has fallen behind it
-// waits for it, which keeps the number of AHs bounded.
+// evict retires the peers beyond the limit. Those that have no AH yet do not count,
+// so addresses that never answer displace none that do. If the poller has fallen
+// behind, evict releases the lock and waits for it, which bounds the number of AHs.
 func (t *peerTable) evict() {
 	var last *peer
-	t.mu.Lock()
-	for t.recent.Len() > t.limit {
-		victim := t.recent.Back().Value.(*peer)
-		t.retireLocked(victim)
+	for at := t.recent.Back(); at != nil && t.recent.Len()-len(t.pending) > t.limit; {
+		victim := at.Value.(*peer)
+		at = at.Prev()
+		if t.pending[victim] {
+			continue
+		}
+		t.retire(victim)
 		t.evicted++
 		if victim.users == 0 && len(t.unreaped) > t.limit+reapBacklog {
 			last = victim
 		}
 	}
-	t.mu.Unlock()
 	if last != nil {
+		t.lock.Unlock()
 		<-last.record.Reaped()
+		t.lock.Lock()
 	}
 }
 
-func (t *peerTable) unlistLocked(p *peer) {
+func (t *peerTable) unlist(p *peer) {
 	if p.place == nil || t.closed {
 		return
 	}
 	t.recent.Remove(p.place)
 	p.place = nil
+	delete(t.pending, p)
 	if same := t.byAddr[p.addr]; len(same) == 1 {
 		delete(t.byAddr, p.addr)
 	} else {
@@ -171,54 +203,43 @@ func (t *peerTable) unlistLocked(p *peer) {
 	}
 }
 
-func (t *peerTable) retireLocked(p *peer) {
-	if t.unlistLocked(p); p.users == 0 {
+func (t *peerTable) retire(p *peer) {
+	t.unlist(p)
+	if p.users == 0 {
 		p.record.Destroy()
 	}
-}
-
-func (t *peerTable) retire(p *peer) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	t.retireLocked(p)
 }
 
 // release drops a reference.
 func (t *peerTable) release(p *peer) {
-	t.mu.Lock()
-	if p.users--; p.users == 0 && p.place == nil {
+	p.users--
+	if p.users == 0 && p.place == nil {
 		p.record.Destroy()
 	}
-	t.mu.Unlock()
 }
 
 func (t *peerTable) forget(addr Addr) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
 	for _, p := range slices.Backward(slices.Clone(t.byAddr[addr])) {
-		t.retireLocked(p)
+		t.retire(p)
 	}
 }
 
 // close marks every record and waits until all AHs are gone. The QP must be
-// destroyed, so that no send is in flight.
+// destroyed, so that no send is in flight. It takes the lock.
 func (t *peerTable) close() error {
-	t.mu.Lock()
+	t.lock.Lock()
 	t.closed, t.byAddr = true, nil
 	t.recent.Init()
-	records := make([]*cr.Record, 0, len(t.unreaped))
-	for p := range t.unreaped {
-		records = append(records, p.record)
+	peers := slices.Collect(maps.Keys(t.unreaped))
+	t.lock.Unlock()
+	for _, p := range peers {
+		p.record.Destroy()
 	}
-	t.mu.Unlock()
-	for _, r := range records {
-		r.Destroy()
-	}
-	for _, r := range records {
-		<-r.Reaped()
+	for _, p := range peers {
+		<-p.record.Reaped()
 	}
 	t.resolving.Wait()
-	t.mu.Lock()
-	defer t.mu.Unlock()
+	t.lock.Lock()
+	defer t.lock.Unlock()
 	return errors.Join(t.errs...)
 }

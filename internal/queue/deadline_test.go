@@ -1,11 +1,13 @@
-package deadline
+package queue
 
 import (
-	"sync/atomic"
+	"errors"
+	"net"
 	"testing"
 	"testing/synctest"
 	"time"
 
+	"github.com/stretchr/testify/require"
 	"pgregory.net/rapid"
 )
 
@@ -20,43 +22,47 @@ func TestADeadlineFollowsItsLastSetting(t *testing.T) {
 	}), 1, 20)
 	for seed := range 200 {
 		synctest.Test(t, func(t *testing.T) {
-			var wakes atomic.Int32
-			d := Deadline{Wake: func() { wakes.Add(1) }}
+			var d Deadline
 			var when time.Time
 			passed := func() bool { return !when.IsZero() && !time.Now().Before(when) }
 			for i, s := range steps.Example(seed) {
-				wasPassed, wakesBefore := passed(), wakes.Load()
+				wasPassed := passed()
 				var blocked func() error
 				if s.Look {
 					blocked = d.Context().Err
 				}
 				if s.Set {
-					if when = time.Now().Add(time.Duration(s.Ahead) * time.Second); s.Ahead == 0 {
+					when = time.Now().Add(time.Duration(s.Ahead) * time.Second)
+					if s.Ahead == 0 {
 						when = time.Time{}
 					}
-					d.Set(when)
+					require.NoError(t, d.Set(when))
 				}
 				time.Sleep(time.Duration(s.Nap) * time.Second)
 				synctest.Wait()
-				switch want := passed(); {
-				case d.Passed() != want, s.Look && (d.Context().Err() != nil) != want:
-					t.Fatalf("seed %d, step %d: Passed or a fresh context is not %v", seed, i, want)
-				case s.Look && (blocked() != nil) != (wasPassed || want):
-					t.Fatalf("seed %d, step %d: a blocked call's context has %v", seed, i, blocked())
-				case (wakes.Load() > wakesBefore) != (want && (s.Set || !wasPassed)):
-					t.Fatalf("seed %d, step %d: %d wake-ups", seed, i, wakes.Load()-wakesBefore)
+				if s.Look {
+					require.Equal(t, passed(), d.Context().Err() != nil, "a new call, seed %d, step %d", seed, i)
+					require.Equal(t, wasPassed || passed(), blocked() != nil, "a blocked call, seed %d, step %d", seed, i)
 				}
 			}
+			require.Equal(t, passed(), d.Context().Err() != nil, "seed %d", seed)
 		})
 	}
 }
 
 func TestATimerThatWasOvertakenChangesNothing(t *testing.T) {
-	d := Deadline{Wake: func() { t.Error("woken") }}
+	var d Deadline
 	for _, when := range []time.Time{time.Now().Add(time.Hour), {}} {
-		d.Set(when)
-		if d.fire(); d.Passed() {
-			t.Errorf("%v has passed", when)
-		}
+		require.NoError(t, d.Set(when))
+		d.expire()
+		require.NoError(t, d.Context().Err())
 	}
+}
+
+func TestClosedDeadlinesAreClearAndStaySo(t *testing.T) {
+	var d Deadlines
+	require.NoError(t, d.Set(time.Unix(1, 0)))
+	d.Close()
+	require.ErrorIs(t, d.Set(time.Unix(1, 0)), net.ErrClosed)
+	require.NoError(t, errors.Join(d.Read.Context().Err(), d.Write.Context().Err()))
 }

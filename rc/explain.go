@@ -1,0 +1,153 @@
+package rc
+
+import (
+	"errors"
+	"fmt"
+	"sync/atomic"
+
+	"github.com/purerdma/purerdma/internal/provider"
+	"github.com/purerdma/purerdma/internal/queue"
+	"github.com/purerdma/purerdma/uverbs"
+)
+
+// sendNote is what an error would say of a request.
+type sendNote struct {
+	regionClosed        *atomic.Bool // nil unless the device uses a Region
+	length              uint32
+	position, batchSize uint32 // from 1, or zero unless it is from Post
+	op                  provider.Op
+}
+
+// failedRequest is the completion that ended a connection. A receive's note has
+// only the length of its buffer.
+type failedRequest struct {
+	sendNote
+	status                 uverbs.Status
+	isReceive, isKeepAlive bool
+	hasWorked              bool // the peer had acknowledged or sent something
+}
+
+// recordFailure returns whichever of first and c tells the cause: the first that
+// is more than a flush, or else the first send.
+func (e *Endpoint) recordFailure(first *failedRequest, c *provider.Completion) *failedRequest {
+	q := &e.q
+	f := failedRequest{status: uverbs.Status(c.Status), isReceive: c.ID == queue.ReceiveID}
+	if f.isReceive {
+		f.length = q.Receives.At(q.Receives.Completed).SGE[0].Length
+	} else {
+		// A failed send has a completion, signalled or not, so those before the first succeeded.
+		if !e.sendFailed {
+			q.Sends.Complete(c.ID - 1)
+		}
+		e.sendFailed = true
+		f.sendNote, f.isKeepAlive = *q.Sends.Note(c.ID), c.ID == e.timers.keepAliveID
+	}
+	f.hasWorked = q.Sends.Completed+q.Receives.Completed > 0
+	if first == nil || first.status == uverbs.StatusFlushed && (f.status != uverbs.StatusFlushed || first.isReceive && !f.isReceive) {
+		return new(f)
+	}
+	return first
+}
+
+// explain returns the error for a failed request. It queries the kernel, and so
+// runs without the lock, as does the rest of this file.
+func (e *Endpoint) explain(f *failedRequest) error {
+	// A lost link shows as a flush, as a local error or as retries that ran out.
+	if e.portIsDown() {
+		return fmt.Errorf("%w: %w", e.portDown(), f.status)
+	}
+	if f.isReceive {
+		return e.explainReceive(f)
+	}
+	var cause error
+	switch f.status {
+	case uverbs.StatusRetryExceeded:
+		cause = e.unreachable(f.hasWorked)
+		if f.isKeepAlive {
+			return fmt.Errorf("%w: a keep-alive to %v: %w (%w)", ErrPeerLost, e.peer.RemoteAddr, cause, f.status)
+		}
+	case uverbs.StatusRemoteAccess:
+		cause = errors.New("the peer's device refused its key, range or access")
+	case uverbs.StatusRemoteInvalidRequest, uverbs.StatusRemoteOperation:
+		cause = errors.New("the peer's device could not carry it out")
+		if f.op == provider.OpSend || f.op == provider.OpSendImm {
+			cause = fmt.Errorf("%w for the peer's receive buffer", ErrTooLarge)
+		}
+	default:
+		cause = e.explainLocal(f)
+	}
+	what := fmt.Sprintf("%v of %d bytes, with %v", uverbs.Op(f.op), f.length, e.peer.RemoteAddr)
+	if f.batchSize > 1 {
+		what = fmt.Sprintf("operation %d of %d, %s", f.position, f.batchSize, what)
+	}
+	return fmt.Errorf("%s: %w (%w)", what, cause, f.status)
+}
+
+// explainLocal names a cause only if it finds one.
+func (e *Endpoint) explainLocal(f *failedRequest) error {
+	if f.regionClosed != nil && f.regionClosed.Load() {
+		return errors.New("its Region was closed")
+	}
+	path := &e.peer.Path
+	source, err := e.pd.Device().GID(e.port, path.GIDIndex)
+	if errors.Is(err, uverbs.ErrNoGID) {
+		return fmt.Errorf("its source address, GID index %d, was removed", path.GIDIndex)
+	}
+	facts := fmt.Sprintf("it failed on this side, %s with MTU %d", e.describePath(), e.peer.MTU)
+	if err == nil && source.Type == uverbs.GIDTypeRoCEv2 {
+		facts += queue.Path{
+			From: source.GID.Addr(), To: path.GID.Addr(), Ifindex: source.Ifindex,
+			Payload: min(int(f.length), int(e.peer.MTU)), Quirks: e.caps.Quirks, HasWorked: f.hasWorked,
+		}.Fault()
+	}
+	return errors.New(facts)
+}
+
+func (e *Endpoint) explainReceive(f *failedRequest) error {
+	switch f.status {
+	case uverbs.StatusLocalLength, uverbs.StatusLocalOperation:
+		return fmt.Errorf("%v sent a %w for the receive buffer of %d bytes (%w)", e.peer.RemoteAddr, ErrTooLarge, f.length, f.status)
+	case uverbs.StatusFlushed:
+		return fmt.Errorf("the QP for %v went to the error state, and no request of this side's had failed (%w)", e.peer.RemoteAddr, f.status)
+	}
+	return fmt.Errorf("a receive from %v failed: %w", e.peer.RemoteAddr, f.status)
+}
+
+// portIsDown asks twice. A device may flush its QPs before it marks the port as
+// down, and a query in between waits for the change but reports the old state.
+func (e *Endpoint) portIsDown() bool {
+	for range 2 {
+		if attr, err := e.pd.Device().Port(e.port); err == nil && attr.State != uverbs.PortActive {
+			return true
+		}
+	}
+	return false
+}
+
+func (e *Endpoint) portDown() error {
+	return fmt.Errorf("%w (port %d of %s)", uverbs.ErrPortDown, e.port, e.pd.Device().Name())
+}
+
+func (e *Endpoint) describePath() string {
+	path := &e.peer.Path
+	if path.GID == (uverbs.GID{}) {
+		return fmt.Sprintf("from port %d to LID %d", e.port, path.LID)
+	}
+	if local, err := e.pd.Device().GID(e.port, path.GIDIndex); err == nil {
+		return fmt.Sprintf("from GID %v to GID %v", local.GID, path.GID)
+	}
+	return fmt.Sprintf("from GID index %d to GID %v", path.GIDIndex, path.GID)
+}
+
+// unreachable says what RoCE needs of a network only if the path has never worked.
+func (e *Endpoint) unreachable(hasWorked bool) error {
+	switch {
+	case hasWorked:
+		return fmt.Errorf("%w %s, which had worked; its MTU is %d, and AckTimeout %v",
+			ErrUnreachable, e.describePath(), e.peer.MTU, e.cfg.AckTimeout)
+	case e.peer.Path.LID != 0:
+		return fmt.Errorf("%w %s, which has carried nothing yet", ErrUnreachable, e.describePath())
+	}
+	return fmt.Errorf("%w %s, which has carried nothing yet; RoCE needs UDP port 4791 to be open in every firewall on it",
+		ErrUnreachable, e.describePath())
+}

@@ -1,0 +1,40 @@
+package rc
+
+import (
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+
+	"github.com/purerdma/purerdma/internal/provider"
+	"github.com/purerdma/purerdma/internal/queue"
+	"github.com/purerdma/purerdma/uverbs"
+)
+
+func TestAFailedCompletionVouchesOnlyForWhatCameBeforeIt(t *testing.T) {
+	var e Endpoint
+	e.q.Sends.Init(8, 0, queue.Memory{})
+	e.q.Receives.Init(1, 0, queue.Memory{})
+	for length := range uint32(5) {
+		e.enter(new(provider.Send), provider.SGE{Length: length + 1})
+	}
+	var failed *failedRequest
+	for _, c := range []provider.Completion{
+		{ID: queue.ReceiveID, Status: provider.StatusFlushed},
+		{ID: 3, Status: provider.Status(uverbs.StatusRemoteAccess)},
+		{ID: 5, Status: provider.StatusFlushed},
+	} {
+		failed = e.recordFailure(failed, &c)
+	}
+	assert.EqualValues(t, 2, e.q.Sends.Completed)
+	assert.Equal(t, uverbs.StatusRemoteAccess, failed.status)
+	assert.EqualValues(t, 3, failed.length)
+}
+
+func TestAckTimeoutRoundsUp(t *testing.T) {
+	for d, want := range map[time.Duration]uint8{
+		time.Microsecond: 1, 8192: 1, 8193: 2, 268 * time.Millisecond: 16, 269 * time.Millisecond: 17, time.Hour: 30,
+	} {
+		assert.Equal(t, want, timeoutCode(d), d)
+	}
+}

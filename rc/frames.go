@@ -1,0 +1,72 @@
+package rc
+
+import (
+	"fmt"
+
+	"github.com/purerdma/purerdma/internal/provider"
+	"github.com/purerdma/purerdma/internal/stream"
+)
+
+// Slots of the send queue that data leaves to a credit frame and the FIN.
+const creditReserve, finReserve = 1, 1
+
+// takeFrames records the frames that have arrived, and returns credits that are due.
+func (c *Conn) takeFrames() {
+	q := &c.e.q.Receives
+	for r := q.Oldest(); r != nil && !c.broken; r = q.Oldest() {
+		var err error
+		if r.IsWrite {
+			err = c.flow.Accept(stream.Header(r.Imm), int(r.Length))
+		} else {
+			err = fmt.Errorf("a message of %d bytes that is no frame", r.Length)
+		}
+		if err != nil {
+			c.broken = true // what follows it means nothing
+			c.e.end(fmt.Errorf("%w: %w", ErrFraming, err))
+			return
+		}
+		q.Recycle()
+	}
+	if q.Added != q.Posted {
+		c.e.postReceives()
+	}
+	c.returnCredits()
+}
+
+func request(f stream.Frame) provider.Send {
+	return provider.Send{Op: provider.OpWriteImm, RemoteAddr: f.Addr, RKey: f.Key, Imm: uint32(f.Header)}
+}
+
+func (c *Conn) returnCredits() {
+	if c.flow.CreditsDue() && c.e.up && c.e.q.Sends.Room() > finReserve {
+		c.e.postUnreported(request(c.flow.Send(0)))
+	}
+}
+
+func (c *Conn) sendFIN() {
+	frame := c.flow.SendFIN()
+	c.e.q.Lane.Broadcast() // for a Write that is waiting
+	if c.e.up {
+		c.e.postUnreported(request(frame))
+	}
+}
+
+// postData sends as much of p as the credits and the send queue allow, and returns
+// its length. The connection must be up.
+func (c *Conn) postData(p []byte) (sent int, err error) {
+	for q := &c.e.q.Sends; sent < len(p); {
+		// Half the staging ring, so that one half fills while the other travels.
+		n := min(len(p)-sent, c.flow.Writable(), c.cfg.WriteBuffer/2)
+		if n == 0 || q.Room() <= creditReserve+finReserve || !q.CanCopy(n) {
+			break
+		}
+		f := c.flow.Send(n)
+		r := [1]provider.Send{{Op: provider.OpWriteImm, RemoteAddr: f.Addr, RKey: f.Key, Imm: uint32(f.Header), Inline: p[sent:][:n]}}
+		c.e.enter(&r[0], provider.SGE{})
+		if err := c.e.post(r[:]); err != nil {
+			return sent, err
+		}
+		sent += n
+	}
+	return sent, nil
+}

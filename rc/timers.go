@@ -1,0 +1,133 @@
+package rc
+
+import (
+	"fmt"
+	"time"
+
+	"github.com/purerdma/purerdma/internal/provider"
+	"github.com/purerdma/purerdma/internal/queue"
+	"github.com/purerdma/purerdma/uverbs"
+)
+
+// watchDelay is how long a completion can wait for a caller before watch polls it.
+const watchDelay = 250 * time.Millisecond
+
+// The RNR timer is how long the peer waits before it sends again to this side
+// when that had no free receive. Each try resends all that the peer has in flight.
+const (
+	shortRNRTimer = 12 // 0.64 ms
+	longRNRTimer  = 27 // 123 ms
+)
+
+// timers is what an endpoint does without a caller.
+type timers struct {
+	watch, keepAlive, keepAliveTimeout, grace *time.Timer
+
+	keepAliveID uint64 // the last write that keepAlive has posted
+
+	// starved says that watch last found no free receive, when so many had been posted.
+	starved      bool
+	postedBefore uint64
+	longRNR      bool // the QP has longRNRTimer, or is about to
+	settingRNR   bool // applyRNR is queued or running
+}
+
+func (e *Endpoint) startTimers() {
+	e.timers.watch = time.AfterFunc(watchDelay, e.watch)
+	if e.peer.KeepAlive > 0 {
+		e.timers.keepAlive = time.AfterFunc(e.peer.KeepAlive, e.keepAlive)
+	}
+}
+
+func (t *timers) stop() {
+	for _, timer := range [...]*time.Timer{t.watch, t.keepAlive, t.keepAliveTimeout, t.grace} {
+		if timer != nil {
+			timer.Stop()
+		}
+	}
+}
+
+// watch polls the CQ a while after a completion, so that a failure ends the
+// connection although no call is made. It then leaves the CQ armed, and does not
+// run on an idle endpoint. It takes the lock.
+//
+// It also lengthens the RNR timer if it twice finds no free receive, and the
+// messages that wait would last the reader for watchDelay. postReceives shortens
+// the timer again when the reader has taken them all.
+func (e *Endpoint) watch() {
+	e.q.Lane.Lock()
+	defer e.q.Lane.Unlock()
+	e.progress()
+	if e.ended {
+		return
+	}
+	t, q := &e.timers, &e.q.Receives
+	starved := !t.longRNR && !e.hasFreeReceive()
+	if starved && t.starved && q.Posted-t.postedBefore <= q.Completed-q.Taken {
+		e.setLongRNR(true)
+	}
+	t.starved, t.postedBefore = starved, q.Posted
+	again := func() { t.watch.Reset(watchDelay) }
+	if starved || !e.q.Lane.Notify(again) {
+		again()
+	}
+}
+
+func (e *Endpoint) setLongRNR(long bool) {
+	e.timers.longRNR = long
+	if !e.timers.settingRNR {
+		e.timers.settingRNR = true
+		queue.Go(e.applyRNR)
+	}
+}
+
+// applyRNR changes the QP until it agrees with longRNR. It takes the lock.
+func (e *Endpoint) applyRNR() {
+	e.q.Lane.Lock()
+	defer e.q.Lane.Unlock()
+	for settled := false; !settled && !e.ended; {
+		long, attr := e.timers.longRNR, uverbs.QPAttr{State: uverbs.StateRTS, RNRTimer: shortRNRTimer}
+		if long {
+			attr.RNRTimer = longRNRTimer
+		}
+		e.q.Lane.Unlock()
+		_ = e.qp.Modify(attr, uverbs.AttrState|uverbs.AttrRNRTimer) // it fails for a QP in the error state
+		e.q.Lane.Lock()
+		settled = long == e.timers.longRNR
+	}
+	e.timers.settingRNR = false
+}
+
+// keepAlive posts an empty write if nothing is in flight, so that a dead path
+// fails the connection. It takes the lock.
+func (e *Endpoint) keepAlive() {
+	e.q.Lane.Lock()
+	defer e.q.Lane.Unlock()
+	e.progress()
+	if !e.up {
+		return
+	}
+	t := &e.timers
+	t.keepAlive.Reset(e.peer.KeepAlive)
+	if !e.q.Sends.Idle() {
+		return
+	}
+	id := e.q.Sends.Posted + 1
+	t.keepAliveID = id
+	if e.peer.KeepAliveTimeout > 0 {
+		t.keepAliveTimeout = time.AfterFunc(e.peer.KeepAliveTimeout, func() { e.checkKeepAlive(id) })
+	}
+	e.postUnreported(provider.Send{Op: provider.OpWrite})
+}
+
+// checkKeepAlive takes the lock.
+func (e *Endpoint) checkKeepAlive(id uint64) {
+	e.q.Lane.Lock()
+	defer e.q.Lane.Unlock()
+	e.progress()
+	if e.up && e.q.Sends.Completed < id && e.markEnded(nil) {
+		e.stopQP(func() error {
+			return fmt.Errorf("%w: a keep-alive was unacknowledged for %v: %w", ErrPeerLost, e.peer.KeepAliveTimeout, e.unreachable(true))
+		})
+	}
+}

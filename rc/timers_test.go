@@ -1,0 +1,164 @@
+package rc_test
+
+import (
+	"context"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/purerdma/purerdma/rc"
+	"github.com/purerdma/purerdma/test/fixture/cmtest"
+	"github.com/purerdma/purerdma/test/fixture/device"
+	"github.com/purerdma/purerdma/test/fixture/model"
+	"github.com/purerdma/purerdma/uverbs"
+)
+
+func cutFabric(t *testing.T) (mend func()) {
+	require.NoError(t, model.Cut(true))
+	mend = func() { require.NoError(t, model.Cut(false)) }
+	t.Cleanup(mend)
+	return mend
+}
+
+func TestAFailureEndsTheConnectionWithoutACall(t *testing.T) {
+	device.Logic(t)
+	for name, idle := range map[string]time.Duration{"soon after connecting": 0, "after a rest": 400 * time.Millisecond} {
+		t.Run(name, func(t *testing.T) {
+			dev, ctx := openBare(t), cmtest.Context(t)
+			silent, ended := dev.peer(dev.prepare(t, nil)), make(chan bool, 1)
+			silent.OnEnd = func(clean bool) { ended <- clean }
+			e, err := dev.prepare(t, &rc.Config{AckTimeout: time.Millisecond}).Connect(silent)
+			require.NoError(t, err)
+			defer e.Close()
+			time.Sleep(idle)
+			require.NoError(t, errOf(e.Post(ctx, rc.Op{})))
+			select {
+			case clean := <-ended:
+				assert.False(t, clean)
+			case <-ctx.Done():
+				require.Fail(t, "the connection manager was not told")
+			}
+			cmtest.WantError(t, e.Close(), rc.ErrUnreachable, "1 operations")
+		})
+	}
+}
+
+func TestAStreamsPeerLearnsThatAWriteWasLost(t *testing.T) {
+	device.OnlyModel(t, "it cuts the fabric")
+	_, h := oneHost(t)
+	a, b := streamPair(t, h, &rc.StreamConfig{AckTimeout: time.Millisecond})
+	cutFabric(t)
+	require.NoError(t, errOf(a.Write([]byte("lost"))))
+	wantOpError(t, errOf(b.Read(make([]byte, 1))), "read", rc.ErrPeerLost)
+	err := errOf(a.Write([]byte{1}))
+	cmtest.WantError(t, err, rc.ErrUnreachable, "had worked")
+	assert.NotContains(t, err.Error(), "firewall")
+}
+
+func TestAnUnansweredKeepAliveLosesThePeer(t *testing.T) {
+	device.Logic(t)
+	dev, ctx := openBare(t), cmtest.Context(t)
+	for ackTimeout, timeout := range map[time.Duration]time.Duration{time.Millisecond: 0, time.Hour: 10 * time.Millisecond} {
+		silent := dev.peer(dev.prepare(t, nil))
+		silent.KeepAlive, silent.KeepAliveTimeout = 10*time.Millisecond, timeout
+		e, err := dev.prepare(t, &rc.Config{AckTimeout: ackTimeout}).Connect(silent)
+		require.NoError(t, err)
+		_, err = e.Recv(ctx, nil)
+		cmtest.WantError(t, err, rc.ErrPeerLost, "keep-alive")
+		assert.ErrorIs(t, err, rc.ErrUnreachable)
+		require.NoError(t, e.Close())
+	}
+}
+
+func TestTheDefaultsOutlastSixSecondsOfLoss(t *testing.T) {
+	ctx, h := oneHost(t)
+	a, b := h.Pair(t, nil, nil)
+	attr, err := a.QueryQP()
+	require.NoError(t, err)
+	lastTry := time.Duration(attr.Retries) * (4096 * time.Nanosecond << attr.Timeout)
+	require.Greater(t, lastTry, 6*time.Second)
+	if device.OnModel() && device.Full() {
+		mend := cutFabric(t)
+		ticket, err := a.Post(ctx, rc.Op{})
+		require.NoError(t, err)
+		time.Sleep(6 * time.Second)
+		mend()
+		require.NoError(t, a.Wait(ctx, ticket))
+		wantMessage(t, ctx, b, nil)
+	}
+}
+
+func TestAConnectionOutlastsAShortLossOfCarrier(t *testing.T) {
+	link := device.OnlyModel(t, "soft-RoCE's QPs do not")
+	ctx, h := oneHost(t)
+	a, b := h.Pair(t, nil, nil)
+	for _, want := range []uverbs.EventType{uverbs.EventPortError, uverbs.EventPortActive} {
+		require.NoError(t, model.SetPort(link.Name, 1, want == uverbs.EventPortActive))
+		for event := (uverbs.Event{}); event.Type != want; {
+			var err error
+			event, err = h.Device().NextEvent(ctx)
+			require.NoError(t, err)
+		}
+	}
+	require.ErrorIs(t, errOf(b.Recv(briefly(t), nil)), context.DeadlineExceeded)
+	wantAlive(t, ctx, a, b)
+}
+
+func TestAPeerThatDoesNotReadIsTriedLessOftenUntilItCatchesUp(t *testing.T) {
+	const short, long = 12, 27
+	device.RequireIsolated(t) // the counter is the whole device's
+	ctx, h := oneHost(t)
+	a, b := h.Pair(t, nil, nil)
+	awaitTimer := func(want uint8) {
+		cmtest.Eventually(t, "the RNR timer changes", func() bool {
+			attr, err := b.QueryQP()
+			require.NoError(t, err)
+			return attr.RNRTimer == want
+		})
+	}
+	awaitTimer(short)
+	for i := range 17 {
+		require.NoError(t, a.Send(ctx, noise(i, 4096)))
+	}
+	awaitTimer(long)
+	if !device.OnModel() {
+		packets := func() int {
+			text, err := os.ReadFile(filepath.Join("/sys/class/infiniband", h.Link.Name, "ports/1/hw_counters/sent_pkts"))
+			require.NoError(t, err)
+			n, err := strconv.Atoi(strings.TrimSpace(string(text)))
+			require.NoError(t, err)
+			return n
+		}
+		began, before := time.Now(), packets()
+		time.Sleep(500 * time.Millisecond)
+		assert.Less(t, float64(packets()-before)/time.Since(began).Seconds(), 200.0, "packets a second")
+	}
+	for i := range 17 {
+		wantMessage(t, ctx, b, noise(i, 4096))
+	}
+	awaitTimer(short)
+}
+
+func TestAPeerThatDoesNotReadUsesUpNoRetries(t *testing.T) {
+	device.OnlyFull(t, "it waits for ten timeouts")
+	ctx, h := oneHost(t)
+	var checks []func()
+	for _, pair := range [][2]time.Duration{{30, 30}, {268, 0}, {30, 0}} {
+		a, b := h.Pair(t, &rc.Config{AckTimeout: pair[0] * time.Millisecond}, &rc.Config{AckTimeout: pair[1] * time.Millisecond, UserReceives: true})
+		ticket := stall(t, ctx, a)
+		checks = append(checks, func() {
+			assert.NoError(t, b.PostRecv(rc.Buffer{}))
+			assert.NoError(t, a.Wait(ctx, ticket), pair)
+		})
+	}
+	time.Sleep(3 * time.Second)
+	for _, check := range checks {
+		check()
+	}
+}
