@@ -124,6 +124,7 @@ func TestProviderEqualsLibmlx5(t *testing.T) {
 				v.requireSame(t, reference, v.run(t, plan, v.provider(self), v.provider(self)))
 				if v.rounds == fullRounds && n == 0 {
 					assert.Subset(t, covered(reference), everything)
+					assert.Subset(t, covered(reference), []string{"REG_DMABUF_MR", "REREG_MR"})
 				}
 			}
 		})

@@ -43,7 +43,7 @@ var ignoredCommands = []string{
 
 // ignoredAttributes gives the fields of the kernel's own requests and answers that may differ.
 var ignoredAttributes = map[string]string{
-	"UserHandle": "it is the library's name for an object", "Channel": "it is a descriptor", "Resp.AsyncFD": "it is a descriptor",
+	"UserHandle": "it is the library's name for an object", "Channel": "it is a descriptor", "Resp.AsyncFD": "it is a descriptor", "FD": "it is a descriptor",
 	"Vector":           "the caller of libibverbs chooses it, and package uverbs takes each in turn",
 	"Resp.AsyncEvents": "the library reads every asynchronous event, and the C interpreter reads none",
 	"Handle":           uarHandles, "Resp.Handle": uarHandles, "PD": uarHandles, "SendCQ": uarHandles, "RecvCQ": uarHandles, "SRQ": uarHandles,

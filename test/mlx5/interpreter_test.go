@@ -23,6 +23,9 @@ import (
 // to the next post. This one uses uverbs, and testdata/interpreter.c uses libmlx5.
 //
 //	open DEVICE ADDRESS SIZE SEED ACCESS   LKEY RKEY of memory that is filled from SEED
+//	register OFFSET SIZE ADDRESS ACCESS    LKEY RKEY of a region, which is a second MR in it
+//	dmabuf OFFSET SIZE ADDRESS ACCESS      LKEY RKEY of a region in a new dma-buf
+//	reregister CHANGES OTHERPD OFFSET SIZE ACCESS   the region's LKEY RKEY
 //	gid PORT INDEX                         its two halves
 //	digest SIZE                            the FNV-1a hash of the memory's start
 //	cq CQ SIZE, resize CQ SIZE             the size
@@ -40,7 +43,7 @@ import (
 //	poll CQ MOST                           the fields of each completion
 //	sleep CQ SOLICITED                     arms the CQ
 //	wake                                   waits for the event, and polls one completion
-//	close_qp QP, close_ah AH, close_cq CQ, close_mw, close
+//	close_qp QP, close_ah AH, close_cq CQ, close_mw, close_region, close
 type interpreter struct {
 	route    uverbs.CommandRoute
 	line     string
@@ -54,6 +57,9 @@ type interpreter struct {
 	cqs map[int]*uverbs.CQ
 	qps map[int]*uverbs.QP
 	ahs map[int]*uverbs.AH
+
+	region  *uverbs.MR
+	otherPD *uverbs.PD
 
 	shared map[int]bool // by QP
 	sends  []uverbs.SendRequest
@@ -110,6 +116,15 @@ func (in *interpreter) carryOut(name string) (answer []uint64) {
 	switch name {
 	case "open":
 		return in.open()
+	case "register", "dmabuf", "reregister":
+		in.region, err = in.register(name)
+		in.must(err)
+		return []uint64{uint64(in.region.LKey()), uint64(in.region.RKey())}
+	case "close_region":
+		err = in.region.Close()
+		if in.otherPD != nil {
+			err, in.otherPD = errors.Join(err, in.otherPD.Close()), nil
+		}
 	case "gid":
 		entry, err := in.dev.GID(in.int(), in.int())
 		in.must(err)
@@ -192,6 +207,29 @@ func (in *interpreter) open() []uint64 {
 	in.mr, err = in.pd.Register(memory, uverbs.Access(in.next()))
 	in.must(err)
 	return []uint64{uint64(in.mr.LKey()), uint64(in.mr.RKey())}
+}
+
+func (in *interpreter) register(how string) (_ *uverbs.MR, err error) {
+	if how == "reregister" {
+		pd, _ := in.pd, in.next()
+		if other := in.next() != 0; other {
+			if in.otherPD == nil {
+				in.otherPD, err = in.dev.NewPD()
+				in.must(err)
+			}
+			pd = in.otherPD
+		}
+		return pd.Reregister(in.region, in.mr.Bytes()[in.int():][:in.int()], uverbs.Access(in.next()))
+	}
+	offset, size, address, access := in.next(), in.int(), in.next(), uverbs.Access(in.next())
+	if how == "register" {
+		return in.pd.RegisterAt(in.mr.Bytes()[offset:][:size], address, access)
+	}
+	fd, err := unix.MemfdCreate("dma-buf", 0)
+	in.must(err)
+	defer unix.Close(fd)
+	in.must(unix.Ftruncate(fd, int64(offset)+int64(size)))
+	return in.pd.RegisterDMABuf(fd, offset, size, address, access)
 }
 
 func fill(memory []byte, state uint64) {

@@ -5,7 +5,6 @@ import (
 	"math/rand/v2"
 	"net"
 	"os"
-	"slices"
 
 	"github.com/purerdma/purerdma/test/fixture/model"
 	"github.com/purerdma/purerdma/test/internal/connectx"
@@ -25,7 +24,7 @@ type plan struct {
 	Rounds int
 	// Wrap starts the counters of one pair of QPs just below 65,536.
 	Wrap bool
-	// Extras adds what random rounds would not cover: each static rate.
+	// Extras adds what random rounds would not cover: each static rate and each way to register.
 	Extras       bool
 	Interpreters [2][]string
 }
@@ -106,6 +105,7 @@ func runProgram(plan plan) (t transcript) {
 	}
 	if plan.Extras {
 		p.useEveryRate()
+		p.reliable().useEveryRegistration()
 	}
 	p.finish()
 	return t
@@ -208,16 +208,6 @@ func (e *endpoint) writeInline(turn int) {
 		r, length := e.randomRequest(uverbs.OpWrite), min(e.inline, []int{e.inline, 156}[turn%2])
 		r.inline, r.local = true, []span{{p.between(0, constantSize-length), length}}
 		e.transfer(r)
-	}
-}
-
-// useEveryRate sends a datagram at each static rate.
-func (p *program) useEveryRate() {
-	e := p.endpoints[slices.IndexFunc(p.endpoints, func(e *endpoint) bool { return e.kind == uverbs.UD })]
-	for e.path.rate = range 25 {
-		e.do("close_ah", e.slot)
-		e.do("ah", e.slot, e.path)
-		e.transfer(e.randomRequest(uverbs.OpSend))
 	}
 }
 

@@ -10,13 +10,14 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 enum { SLOTS = 64, MOST_STAGED = 1024, MOST_SGES = 32 };
 
 static struct ibv_context *context;
 static struct ibv_comp_channel *channel;
-static struct ibv_pd *pd;
-static struct ibv_mr *mr;
+static struct ibv_pd *pd, *other_pd;
+static struct ibv_mr *mr, *region;
 static struct ibv_cq *cqs[SLOTS];
 static struct ibv_qp *qps[SLOTS];
 static struct ibv_srq *srq;
@@ -75,6 +76,51 @@ static void do_open(void)
 	must((mr = ibv_reg_mr(pd, memory, size, (unsigned)next())) != NULL);
 	answer(mr->lkey);
 	answer(mr->rkey);
+}
+
+static void answer_region(void)
+{
+	must(region != NULL);
+	answer(region->lkey);
+	answer(region->rkey);
+}
+
+static void do_register(void)
+{
+	uint64_t offset = next(), size = next(), address = next();
+	region = ibv_reg_mr_iova2(pd, memory + offset, size, address, next());
+	answer_region();
+}
+
+static void do_dmabuf(void)
+{
+	uint64_t offset = next(), size = next(), address = next();
+	int fd = memfd_create("dma-buf", 0);
+	must(fd >= 0 && ftruncate(fd, offset + size) == 0);
+	region = ibv_reg_dmabuf_mr(pd, offset, size, address, fd, next());
+	answer_region();
+	close(fd);
+}
+
+// libibverbs wants zeros for what stays, and uverbs finds out by itself what changes.
+static void do_reregister(void)
+{
+	int flags = next(), other = next();
+	uint64_t offset = next(), size = next(), access = next();
+	if (other && !other_pd)
+		must((other_pd = ibv_alloc_pd(context)) != NULL);
+	int moves = flags & IBV_REREG_MR_CHANGE_TRANSLATION;
+	must(ibv_rereg_mr(region, flags, flags & IBV_REREG_MR_CHANGE_PD ? (other ? other_pd : pd) : NULL,
+			  moves ? memory + offset : NULL, moves ? size : 0, flags & IBV_REREG_MR_CHANGE_ACCESS ? access : 0) == 0);
+	answer_region();
+}
+
+static void do_close_region(void)
+{
+	must_succeed(ibv_dereg_mr(region));
+	if (other_pd)
+		must_succeed(ibv_dealloc_pd(other_pd));
+	other_pd = NULL;
 }
 
 static void do_gid(void)
@@ -351,7 +397,8 @@ int main(void)
 		INSTRUCTION(srq), INSTRUCTION(limit), INSTRUCTION(qp), INSTRUCTION(modify), INSTRUCTION(ah),
 		INSTRUCTION(mw), INSTRUCTION(send), INSTRUCTION(recv), INSTRUCTION(post_sends), INSTRUCTION(post_recvs),
 		INSTRUCTION(poll), INSTRUCTION(sleep), INSTRUCTION(wake), INSTRUCTION(close_qp), INSTRUCTION(close_ah),
-		INSTRUCTION(close_cq), INSTRUCTION(close_mw), INSTRUCTION(close), {0},
+		INSTRUCTION(close_cq), INSTRUCTION(close_mw), INSTRUCTION(close), INSTRUCTION(register),
+		INSTRUCTION(dmabuf), INSTRUCTION(reregister), INSTRUCTION(close_region), {0},
 	};
 	size_t capacity = 0;
 	while (getline(&line, &capacity, stdin) > 0) {
