@@ -68,12 +68,13 @@ bench: build guests
 		bin/rxe-guest run -kernel $$kernel -timeout 1h bin/bench $(BENCHFLAGS) </dev/null || status=1; \
 	done; exit $$status
 
-# An arm64 guest on an amd64 machine has busybox but none of the machine's own programs.
+# An arm64 guest on an amd64 machine has busybox but none of the machine's own programs, so the
+# tests that run one of those are left out.
 ARM64_GUEST = $(CURDIR)/bin/rxe-guest run -arch arm64 -kernel $(firstword $(KERNELS)) -timeout 20m
 ARM64_TEST = GOARCH=arm64 CGO_ENABLED=0 PURERDMA_STRICT=1 go test -count=1 -p 1 -short -exec '$(ARM64_GUEST)' $(TESTFLAGS)
 test-arm64: bin/rxe-guest
 	@$(INSTALL) $(QEMU_arm64) xz-utils
-	PURERDMA_DEVICE=rxe $(ARM64_TEST) ./uverbs
+	PURERDMA_DEVICE=rxe $(ARM64_TEST) -skip RDMAStatistic ./uverbs
 	PURERDMA_DEVICE=model $(ARM64_TEST) ./uverbs ./scm
 	$(ARM64_TEST) -skip 'Libmlx5|Planted' ./test/mlx5
 	GOARCH=arm64 $(BUILD) -o bin/arm64/scm-pingpong ./cmd/scm-pingpong
