@@ -10,6 +10,7 @@ import (
 
 	"github.com/purerdma/purerdma/internal/abi"
 	"github.com/purerdma/purerdma/internal/verbs"
+	"github.com/purerdma/purerdma/test/fixture/testenv"
 	"github.com/purerdma/purerdma/test/rxe/internal/vm"
 )
 
@@ -44,7 +45,7 @@ func CheckLeaks(t testing.TB, options ...LeakOption) {
 			option.apply(check)
 		}
 	}
-	if !vm.Inside() {
+	if !vm.Inside() && !testenv.UnderModel() {
 		t.Log("rxe: not in a guest, so the leak check leaves out the rdma cgroup and the devices' resource counts")
 	}
 	before, err := takeCensus()

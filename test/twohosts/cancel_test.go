@@ -32,7 +32,7 @@ func TestCancelledReadLeavesItsBufferAlone(t *testing.T) {
 
 // cancelRead cancels a read when that is due, checks that its buffer stays as it
 // is from then on, and reports whether data for it arrived afterwards.
-func cancelRead(t *testing.T, peer *rxe.Peer, s server, d dialer, delay time.Duration, due func([]byte) bool) bool {
+func cancelRead(t *testing.T, peer *rxe.Peer, s server, d cmtest.Adapter, delay time.Duration, due func([]byte) bool) bool {
 	cfg := &rc.Config{AckTimeout: 10 * time.Second}
 	ep, remote := s.dialShared(t, d, cfg)
 	other := s.dial(t, d, echo, cfg)

@@ -2,7 +2,6 @@ package twohosts
 
 import (
 	"bytes"
-	"context"
 	"errors"
 	"io"
 	"net"
@@ -32,13 +31,8 @@ func startServer(peer *rxe.Peer, m cmtest.Manager) server {
 	return server{p, p.ReadLine(), p.ReadLine()}
 }
 
-// A dialer is the part of an adapter that reaches a server.
-type dialer interface {
-	Dial(ctx context.Context, address string, privateData []byte, cfg *rc.Config) (*rc.Endpoint, error)
-	DialStream(ctx context.Context, address string, cfg *rc.StreamConfig) (net.Conn, error)
-	DialUD(ctx context.Context, u *ud.Endpoint, address string, privateData []byte) (*ud.Peer, error)
-	NewUD(cfg *ud.Config) (*ud.Endpoint, error)
-}
+// quickAck makes a lost packet cost less than the default AckTimeout's second.
+const quickAck = 100 * time.Millisecond
 
 // openWire opens this guest's end of the wire.
 func openWire(t *testing.T, peer *rxe.Peer, m cmtest.Manager) *cmtest.Host {
@@ -46,7 +40,7 @@ func openWire(t *testing.T, peer *rxe.Peer, m cmtest.Manager) *cmtest.Host {
 	return m.NewHostOn(t, peer.Local, peer.Local.Addr, cmtest.Options{})
 }
 
-func (s server) dial(t *testing.T, d dialer, wanted service, cfg *rc.Config) *rc.Endpoint {
+func (s server) dial(t *testing.T, d cmtest.Adapter, wanted service, cfg *rc.Config) *rc.Endpoint {
 	t.Helper()
 	ep, err := d.Dial(cmtest.Context(t), s.address, []byte{byte(wanted)}, cfg)
 	require.NoError(t, err)
@@ -55,7 +49,7 @@ func (s server) dial(t *testing.T, d dialer, wanted service, cfg *rc.Config) *rc
 }
 
 // dialShared returns an endpoint, and the server's pattern(sharedSize) behind it.
-func (s server) dialShared(t *testing.T, d dialer, cfg *rc.Config) (ep *rc.Endpoint, remote rc.Remote) {
+func (s server) dialShared(t *testing.T, d cmtest.Adapter, cfg *rc.Config) (ep *rc.Endpoint, remote rc.Remote) {
 	t.Helper()
 	ep = s.dial(t, d, share, cfg)
 	handle := make([]byte, rc.RemoteSize)
@@ -65,7 +59,7 @@ func (s server) dialShared(t *testing.T, d dialer, cfg *rc.Config) (ep *rc.Endpo
 	return ep, remote
 }
 
-func (s server) dialStream(t *testing.T, d dialer, wanted service, cfg *rc.StreamConfig) *rc.Conn {
+func (s server) dialStream(t *testing.T, d cmtest.Adapter, wanted service, cfg *rc.StreamConfig) *rc.Conn {
 	t.Helper()
 	conn, err := d.DialStream(cmtest.Context(t), s.streamAddress, cfg)
 	require.NoError(t, err)
@@ -76,7 +70,7 @@ func (s server) dialStream(t *testing.T, d dialer, wanted service, cfg *rc.Strea
 	return conn.(*rc.Conn)
 }
 
-func (s server) dialUD(t *testing.T, d dialer) (*ud.Endpoint, ud.Addr) {
+func (s server) dialUD(t *testing.T, d cmtest.Adapter) (*ud.Endpoint, ud.Addr) {
 	t.Helper()
 	u, err := d.NewUD(nil)
 	require.NoError(t, err)
@@ -155,7 +149,7 @@ func (b blockedCalls) start(t *testing.T, name string, call func() error) {
 }
 
 // startReaders blocks a reader on an endpoint and on a stream.
-func (b blockedCalls) startReaders(t *testing.T, s server, d dialer) {
+func (b blockedCalls) startReaders(t *testing.T, s server, d cmtest.Adapter) {
 	t.Helper()
 	ctx, ep, conn := cmtest.Context(t), s.dial(t, d, echo, nil), s.dialStream(t, d, echo, nil)
 	checkEcho(t, ep)
@@ -166,7 +160,7 @@ func (b blockedCalls) startReaders(t *testing.T, s server, d dialer) {
 
 // startWriters blocks a writer on an endpoint and on a stream, behind a server
 // that takes nothing.
-func (b blockedCalls) startWriters(t *testing.T, s server, d dialer) {
+func (b blockedCalls) startWriters(t *testing.T, s server, d cmtest.Adapter) {
 	t.Helper()
 	ctx, ep, conn := cmtest.Context(t), s.dial(t, d, deaf, nil), s.dialStream(t, d, deaf, nil)
 	b.start(t, "Send", func() (err error) {
@@ -199,7 +193,7 @@ func checkCause(t *testing.T, name string, err error, causes ...error) {
 
 func errorOf[T any](_ T, err error) error { return err }
 
-const waitingForDevice = "uverbs.(*CQ).WaitUntil("
+const waitingForDevice = "verbs.(*Lane).waitSince("
 
 // goroutinesIn counts the goroutines that are inside a function. Nothing else
 // tells that a call has got as far as blocking.

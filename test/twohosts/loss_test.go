@@ -12,6 +12,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/purerdma/purerdma/rc"
 	"github.com/purerdma/purerdma/test/fixture/cmtest"
 	"github.com/purerdma/purerdma/test/fixture/device"
 	"github.com/purerdma/purerdma/test/rxe"
@@ -34,7 +35,7 @@ func loseTwoPercent(t *testing.T, peer *rxe.Peer) (checkResent func()) {
 func TestEveryOperationSurvivesLoss(t *testing.T) {
 	cmtest.Each(t, func(t *testing.T, m cmtest.Manager) {
 		peer := rxe.RequirePeer(t)
-		ep, remote := startServer(peer, m).dialShared(t, openWire(t, peer, m), nil)
+		ep, remote := startServer(peer, m).dialShared(t, openWire(t, peer, m), &rc.Config{AckTimeout: quickAck})
 		ctx, random := cmtest.Context(t), rand.New(rand.NewPCG(1, 2))
 		checkResent := loseTwoPercent(t, peer)
 
@@ -76,7 +77,7 @@ func TestStreamSurvivesLoss(t *testing.T) {
 	size := cmtest.Scale(1<<20, 64<<20)
 	rxe.CheckLeaks(t)
 	peer := rxe.RequirePeer(t)
-	conn := startServer(peer, cmtest.SCM).dialStream(t, openWire(t, peer, cmtest.SCM), digest, nil)
+	conn := startServer(peer, cmtest.SCM).dialStream(t, openWire(t, peer, cmtest.SCM), digest, &rc.StreamConfig{AckTimeout: quickAck})
 	data, random := pattern(size), rand.New(rand.NewPCG(3, 4))
 	want := sha256.Sum256(data)
 	checkResent := loseTwoPercent(t, peer)

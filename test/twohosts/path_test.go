@@ -51,7 +51,7 @@ func TestDialExplainsThatRoCEIsBlocked(t *testing.T) {
 		err   error
 		cause error
 	}{
-		{"Dial", errorOf(host.Dial(ctx, s.address, nil, &rc.Config{ProbeTimeout: never})), uverbs.StatusRetryExceeded},
+		{"Dial", errorOf(host.Dial(ctx, s.address, nil, &rc.Config{ProbeTimeout: never, AckTimeout: quickAck})), uverbs.StatusRetryExceeded},
 		{"Dial in a hurry", errorOf(host.Dial(ctx, s.address, nil, &rc.Config{ProbeTimeout: soon, AckTimeout: never})), os.ErrDeadlineExceeded},
 		{"DialStream", errorOf(host.DialStream(ctx, s.streamAddress, &rc.StreamConfig{ProbeTimeout: soon})), rc.ErrUnreachable},
 	} {

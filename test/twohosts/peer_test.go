@@ -21,11 +21,11 @@ import (
 
 const keepAlive = 3 * time.Second
 
-func openWithKeepAlive(t *testing.T, peer *rxe.Peer) *scm.Adapter {
+func openWithKeepAlive(t *testing.T, peer *rxe.Peer) cmtest.Adapter {
 	a, err := scm.Open(peer.Local.Name, &scm.Config{KeepAlive: keepAlive})
 	require.NoError(t, err)
 	t.Cleanup(func() { require.NoError(t, a.Close()) })
-	return a
+	return a.Manager()
 }
 
 func TestKilledPeerFailsBlockedCalls(t *testing.T) {
@@ -77,7 +77,7 @@ func TestSilentHostIsNoticedWithinKeepAlive(t *testing.T) {
 	c, err := cma.Open(peer.Local.Name, &cma.Config{KeepAlive: keepAlive})
 	require.NoError(t, err)
 	defer c.Close()
-	byCMA := startServer(peer, cmtest.CMA).dial(t, c, echo, nil)
+	byCMA := startServer(peer, cmtest.CMA).dial(t, c.Manager(), echo, nil)
 	checkEcho(t, byCMA)
 
 	idle := blockedCalls{}
