@@ -42,7 +42,10 @@ func replay(t *testing.T, capture ucmwire.Capture, asDialer bool) {
 	n := newNetwork(t)
 	at := n.add(exchange.Config{QPN: ours.HandshakeQPN, FirstID: ours.ID})
 	route := exchange.Route{Peer: exchange.Peer{GID: theirs.GID, QPN: theirs.HandshakeQPN}, Via: exchange.Via{Local: ours.GID}}
-	l := at.Listen(uint16(all[0].To.Port), func(exchange.Route) bool { return all[1].Op != dcm.OpRefuse })
+	l := at.Listen(uint16(all[0].To.Port))
+	if all[1].Op == dcm.OpRefuse {
+		l.Close()
+	}
 
 	var c *exchange.Conn
 	var want, got [][]byte

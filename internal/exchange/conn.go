@@ -171,7 +171,7 @@ func (c *Conn) Close() {
 }
 
 // Abort ends the handshake or the connection in any state, and tells the peer.
-// It does not disturb a DREQ that Close has sent, until that times out.
+// It does not disturb a DREQ that Close has sent.
 func (c *Conn) Abort() {
 	switch c.state {
 	case requesting, replied:
@@ -186,12 +186,11 @@ func (c *Conn) Abort() {
 		// A DREQ that names no queue pair is an abort. uDAPL does not read the field.
 		c.ours.From.QPN = 0
 		c.disconnect()
-	case closing:
-		if !c.m.env.Now().Before(c.deadline) {
-			c.end(nil)
-		}
 	}
 }
+
+// IsClosing reports whether a DREQ is being repeated. Acknowledged or TimedOut ends that.
+func (c *Conn) IsClosing() bool { return c.state == closing }
 
 func (c *Conn) disconnect() {
 	c.ours.PrivateData = nil
@@ -280,7 +279,9 @@ func (m *Machine) sendAgain(to Route, d *dcm.Datagram) {
 func (c *Conn) schedule() {
 	interval := hurriedInterval
 	if !c.hurried {
-		interval = min(firstInterval<<min(c.waits, 8), longestInterval)
+		// Requests that only wait for a busy application must not add much to its load.
+		longest := max(longestInterval, min(time.Duration(len(c.m.timers))*crowdedInterval, c.m.cfg.Timeout/4))
+		interval = min(firstInterval<<min(c.waits, 8), longest)
 	}
 	c.waits++
 	// Up to a quarter more, by a hash of the id, spreads out a burst that overran the peer's queue.

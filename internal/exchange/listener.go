@@ -11,19 +11,17 @@ import (
 type Listener struct {
 	m       *Machine
 	port    uint32
-	serves  func(Route) bool
 	queues  map[Peer][]*Conn // none is empty
 	turns   []Peer
 	pending int
 }
 
-// Listen listens on a port, and returns nil if that is taken. To a request for
-// whose route serves returns false, the port seems to have no listener.
-func (m *Machine) Listen(port uint16, serves func(Route) bool) *Listener {
+// Listen listens on a port, and returns nil if that is taken.
+func (m *Machine) Listen(port uint16) *Listener {
 	if m.listeners[uint32(port)] != nil {
 		return nil
 	}
-	l := &Listener{m: m, port: uint32(port), serves: serves, queues: map[Peer][]*Conn{}}
+	l := &Listener{m: m, port: uint32(port), queues: map[Peer][]*Conn{}}
 	m.listeners[l.port] = l
 	return l
 }
@@ -99,7 +97,7 @@ func (l *Listener) makeRoom(peer Peer) bool {
 // admit queues a request that is no repetition.
 func (m *Machine) admit(from Route, d *dcm.Datagram) {
 	l := m.listeners[d.To.Port]
-	if l == nil || !l.serves(from) {
+	if l == nil {
 		m.answer(from, d, dcm.OpRefuse)
 		return
 	}

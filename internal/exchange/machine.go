@@ -20,6 +20,8 @@ const (
 	// A message is repeated after firstInterval, and then after twice as long each time.
 	firstInterval   = 200 * time.Millisecond
 	longestInterval = 2 * time.Second
+	// With many handshakes the longest interval is this much for each, up to a quarter of the timeout.
+	crowdedInterval = 10 * time.Millisecond
 	// hurriedInterval is for a caller that can wait only briefly.
 	hurriedInterval = 100 * time.Millisecond
 
@@ -170,11 +172,13 @@ func (m *Machine) Tick() {
 	now := m.env.Now()
 	m.timeWait.expire(now)
 	for len(m.timers) > 0 && !m.timers[0].due.After(now) {
-		c := m.timers[0]
-		if now.Before(c.deadline) {
+		switch c := m.timers[0]; {
+		case now.Before(c.deadline):
 			c.repeat()
 			c.schedule()
-		} else {
+		case c.state == closing:
+			c.finish(TimedOut)
+		default:
 			c.Abort()
 			c.owner.Notify(TimedOut)
 		}

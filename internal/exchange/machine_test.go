@@ -37,6 +37,18 @@ func TestRequestIsRepeatedWithBackoffUntilTheTimeout(t *testing.T) {
 	}
 }
 
+func TestCrowdOfRequestsIsRepeatedLessOften(t *testing.T) {
+	p := newPair(t)
+	p.lose(req, math.MaxInt)
+	for range 1000 {
+		p.client.dial(p.server, dcm.RC, "")
+	}
+	p.run(time.Second)
+	assert.Len(t, p.takeOps(), 3000, "a burst that overran the peer's queue is soon made up for")
+	p.run(timeout - 2*time.Second)
+	assert.InDelta(t, 4500, len(p.takeOps()), 500)
+}
+
 func TestAnyOneLostMessageIsMadeUpFor(t *testing.T) {
 	for lost, want := range map[dcm.Op][]dcm.Op{
 		req:  {req, req, rep, rtu, dreq, drep},
@@ -285,6 +297,7 @@ func TestPingTellsWhetherTheHandshakeQPIsThere(t *testing.T) {
 		p.run(time.Second / 2)
 		assert.Equal(t, events{want}, asker.events)
 		assert.Zero(t, p.client.Stats().Open)
+		assert.Zero(t, p.server.Stats())
 	}
 }
 

@@ -173,7 +173,7 @@ func (a *node) offer(kind dcm.QPType, privateData string) dcm.Message {
 }
 
 func (a *node) listen() *exchange.Listener {
-	return a.Listen(port, func(exchange.Route) bool { return true })
+	return a.Listen(port)
 }
 
 func (a *node) dial(to *node, kind dcm.QPType, privateData string) *side {

@@ -27,6 +27,9 @@ func (m *Machine) Receive(from Route, b []byte) {
 		m.answer(from, &d, dcm.OpRefuse)
 	case dcm.OpDisconnect:
 		m.answer(from, &d, dcm.OpDisconnected)
+		if d.To.Port == 0 && d.To.ID == 0 {
+			return // it is a Ping
+		}
 	}
 	m.stats.Dropped++
 }

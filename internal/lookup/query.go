@@ -25,7 +25,7 @@ type Asker func(local netip.Addr) (Question, error)
 
 // Query asks the listener at addr until it answers or ctx ends. A closed port
 // gives ECONNREFUSED at once, and a listener that declines a *[Refusal]. After
-// silence the error wraps context.Cause(ctx).
+// silence the error wraps ctx's, or its cause if that is os.ErrDeadlineExceeded.
 func Query(ctx context.Context, addr netip.AddrPort, ask Asker) (Result, error) {
 	conn, err := net.DialUDP("udp", nil, net.UDPAddrFromAddrPort(addr))
 	if err != nil {
@@ -60,7 +60,7 @@ func Query(ctx context.Context, addr netip.AddrPort, ask Asker) (Result, error) 
 		return Result{}, failed(addr, err)
 	case foreign != nil:
 		return Result{}, fmt.Errorf("UDP port %d of %v sent no valid answer to the look-up (%v): %w",
-			addr.Port(), addr.Addr(), foreign, context.Cause(ctx))
+			addr.Port(), addr.Addr(), foreign, ended(ctx))
 	}
 	return Result{}, silence(ctx, addr)
 }
@@ -94,5 +94,12 @@ func failed(addr netip.AddrPort, err error) error {
 
 func silence(ctx context.Context, addr netip.AddrPort) error {
 	return fmt.Errorf("no answer to the look-up from %v; open UDP port %d to it, "+
-		"or dial the listener's literal address, which needs no look-up: %w", addr.Addr(), addr.Port(), context.Cause(ctx))
+		"or dial the listener's literal address, which needs no look-up: %w", addr.Addr(), addr.Port(), ended(ctx))
+}
+
+func ended(ctx context.Context) error {
+	if cause := context.Cause(ctx); errors.Is(cause, os.ErrDeadlineExceeded) {
+		return cause
+	}
+	return ctx.Err()
 }
