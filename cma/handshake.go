@@ -1,6 +1,7 @@
 package cma
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"net"
@@ -143,7 +144,7 @@ func (t *transport) connParam(local cm.Offer) *abi.CMConnParam {
 func pathOf(p *abi.AHAttr) uverbs.Path {
 	return uverbs.Path{
 		GID: p.DGID, GIDIndex: int(p.SGIDIndex), LID: p.DLID, HopLimit: p.HopLimit,
-		TrafficClass: p.TrafficClass, FlowLabel: p.FlowLabel, ServiceLevel: p.SL,
+		TrafficClass: p.TrafficClass, FlowLabel: p.FlowLabel, ServiceLevel: p.SL, PathBits: p.SrcPathBits, StaticRate: p.StaticRate,
 	}
 }
 
@@ -151,12 +152,13 @@ func (h *handshake) Resolve(local cm.Offer) (cm.Remote, error) {
 	if h.IsUD() {
 		return h.resolveUD(local)
 	}
-	var rtr, rts abi.CMQPAttr
-	err := h.command(func(node *abi.CM, number abi.CMID) (err error) {
-		if rtr, err = node.InitQPAttr(number, uint8(uverbs.StateRTR)); err == nil {
-			rts, err = node.InitQPAttr(number, uint8(uverbs.StateRTS))
-		}
-		return err
+	var initial, rtr, rts abi.CMQPAttr
+	err := h.command(func(node *abi.CM, number abi.CMID) error {
+		var errs [3]error
+		initial, errs[0] = node.InitQPAttr(number, uint8(uverbs.StateInit))
+		rtr, errs[1] = node.InitQPAttr(number, uint8(uverbs.StateRTR))
+		rts, errs[2] = node.InitQPAttr(number, uint8(uverbs.StateRTS))
+		return cmp.Or(errs[:]...)
 	})
 	// Two MTUs would connect, and then fail on the first long message.
 	mtu := uverbs.MTU(128) << rtr.PathMTU
@@ -166,7 +168,7 @@ func (h *handshake) Resolve(local cm.Offer) (cm.Remote, error) {
 	h.gidIndex = int(rtr.Path.SGIDIndex)
 	return cm.Remote{
 		Path: pathOf(&rtr.Path), QPN: rtr.DestQPN, MTU: mtu, ReadDepth: int(rts.MaxRdAtomic),
-		SendPSN: rts.SQPSN, RecvPSN: rtr.RQPSN, KeepAlive: h.t.Config.KeepAlive,
+		SendPSN: rts.SQPSN, RecvPSN: rtr.RQPSN, PKeyIndex: initial.PKeyIndex, KeepAlive: h.t.Config.KeepAlive,
 	}, err
 }
 

@@ -201,7 +201,9 @@ type CMQPAttr struct {
 	RQPSN, SQPSN, DestQPN uint32
 	_                     uint32
 	Path                  AHAttr
-	_                     [58]byte
+	_                     [52]byte
+	PKeyIndex             uint16
+	_                     [4]byte
 	MaxRdAtomic           uint8
 	_                     [13]byte
 }

@@ -66,7 +66,7 @@ func (a *adapter) prepared(ctx context.Context, p *rc.Prepared) (_ preparer, unu
 }
 
 func offerRC(p *rc.Prepared, privateData []byte) Offer {
-	return Offer{QPN: p.QPN(), MTU: p.MTU(), ReadDepth: p.ReadDepth(), PrivateData: privateData}
+	return Offer{QPN: p.QPN(), MTU: p.MTU(), ReadDepth: p.ReadDepth(), TrafficClass: p.TrafficClass(), PrivateData: privateData}
 }
 
 // untilMarked runs steps with a context that also ends when the peer leaves or the
@@ -121,7 +121,7 @@ func (a *adapter) connectRC(ctx context.Context, h Handshake, p *rc.Prepared, lo
 
 func (a *adapter) moveToRTS(h Handshake, p *rc.Prepared, remote Remote) (ep *rc.Endpoint, err error) {
 	peer := rc.Peer{
-		Path: remote.Path, QPN: remote.QPN, MTU: remote.MTU, ReadDepth: remote.ReadDepth,
+		Path: remote.Path, PKeyIndex: remote.PKeyIndex, QPN: remote.QPN, MTU: remote.MTU, ReadDepth: remote.ReadDepth,
 		SendPSN: remote.SendPSN, RecvPSN: remote.RecvPSN, KeepAlive: remote.KeepAlive,
 		PrivateData: h.PrivateData(), LocalAddr: h.LocalAddr(), RemoteAddr: h.RemoteAddr(),
 		OnEnd: h.End,

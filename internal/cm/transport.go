@@ -100,6 +100,7 @@ type Remote struct {
 	MTU              uverbs.MTU
 	ReadDepth        int
 	SendPSN, RecvPSN uint32
+	PKeyIndex        uint16
 	// KeepAlive is rc.Peer's, for a transport that would not notice that the peer's
 	// host is gone.
 	KeepAlive time.Duration
