@@ -76,7 +76,7 @@ func TestForbiddingHostUsesTheGuest(t *testing.T) {
 	if !testenv.Strict() {
 		t.Skip("needs the guest, which only " + testenv.StrictVariable + " promises")
 	}
-	cmd := exec.Command("self", "-test.v", "-test.run=^TestPayloadsArrive$")
+	cmd := exec.Command("/proc/self/exe", "-test.v", "-test.run=^TestPayloadsArrive$")
 	forbidNamespaces(t, cmd)
 	out, err := cmd.CombinedOutput()
 	require.NoError(t, err, "%s", out)
