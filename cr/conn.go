@@ -153,6 +153,9 @@ func (c *conn) lost(errno error) {
 	switch {
 	case state == record.Connected:
 		cause = errPeerCrashed
+	case state == record.Accepting && len(c.in) == 0:
+		c.Mark(record.ErrHealthCheck)
+		return
 	case errno != nil && errno != sys.ECONNRESET && errno != sys.EPIPE:
 		c.Mark(errno)
 		return

@@ -33,6 +33,7 @@ type Stats struct {
 	Reaped uint64
 	// HandshakesFailed counts the records that were destroyed before they
 	// were connected, whatever the cause: rejections count on both sides.
+	// A health check, which connects and leaves before its first byte, does not.
 	HandshakesFailed uint64
 
 	_ [0]func()

@@ -18,6 +18,8 @@ package manager
 import (
 	"context"
 	"net"
+	"net/netip"
+	"time"
 
 	"github.com/purerdma/purerdma/cr"
 	"github.com/purerdma/purerdma/internal/record"
@@ -42,6 +44,7 @@ type Adapter interface {
 	Port() int
 	DefaultGID() (uverbs.GIDEntry, error)
 	Stats() Stats
+	Connections() []Connection
 	Close() error
 
 	sealed
@@ -68,7 +71,7 @@ type Request interface {
 	Reject(privateData []byte) error
 }
 
-// Stats holds an adapter's live counts.
+// Stats holds an adapter's live counts, and totals that outlive its connections.
 type Stats struct {
 	_ [0]func()
 	// Handshakes counts connections and UD peers by state, and failed handshakes.
@@ -77,4 +80,43 @@ type Stats struct {
 	Objects uverbs.Stats
 	// DatagramsDropped sums ud.Stats.Dropped over all endpoints so far.
 	DatagramsDropped uint64
+
+	// Connections counts the RC connections and streams so far, and ConnectionsFailed
+	// those of them that did not close in good order.
+	Connections, ConnectionsFailed uint64
+	// RC and UD sum the counts of all endpoints and streams so far.
+	RC rc.Stats
+	UD ud.Stats
 }
+
+// Connection describes an RC connection or a stream that has not been closed yet.
+type Connection struct {
+	_ [0]func()
+	// Local and Remote are the text of its LocalAddr and RemoteAddr.
+	Local, Remote string
+	Age           time.Duration
+	State         State
+	// Err is why it has failed, or empty.
+	Err string `json:",omitempty"`
+
+	// The path leads from a device's port and the GID at an index of its table to
+	// the peer's GID and LID. Either of those is zero if the path does not use it.
+	Device         string
+	Port, GIDIndex int
+	RemoteGID      netip.Addr
+	RemoteLID      uint16
+	MTU            int
+	QPN, RemoteQPN uint32
+
+	Stats rc.Stats
+}
+
+// State is where a [Connection] stands.
+type State string
+
+// In any state but Open, a connection only waits for its Close.
+const (
+	Open         State = "open"
+	Disconnected State = "disconnected"
+	Failed       State = "failed"
+)

@@ -80,10 +80,14 @@ func (e *Endpoint) destroyQP(clean bool) {
 	_ = e.qp.Close() // free tries again, and reports
 	e.q.Lane.Lock()
 	e.sendsReturned, e.receivesReturned = math.MaxUint64, math.MaxUint64
+	cause := e.cause()
 	e.q.Lane.Broadcast()
 	e.q.Lane.Unlock()
 	if e.peer.OnEnd != nil {
 		e.peer.OnEnd(clean)
+	}
+	if cause != nil && e.peer.OnFailure != nil {
+		e.peer.OnFailure(cause)
 	}
 	close(e.destroyed)
 }
@@ -190,6 +194,9 @@ func (e *Endpoint) close() error {
 	e.linger()
 	e.awaitFailure()
 	lost := e.undelivered()
+	if !e.ended {
+		e.counters.lost = lost
+	}
 	clean := e.q.Sends.Idle() && e.markEnded(net.ErrClosed)
 	e.end(net.ErrClosed)
 	connected := e.connected

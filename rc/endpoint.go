@@ -60,6 +60,7 @@ type Endpoint struct {
 	recvInto  bool            // the one receive that is posted is a RecvInto's
 	streaming bool            // the hellos are through, and only the stream may post and receive
 	timers    timers
+	counters  counters
 	owned     map[*registration]bool // closed with the endpoint
 }
 
@@ -138,6 +139,7 @@ func (e *Endpoint) progress() {
 				failed = e.recordFailure(failed, c)
 			case c.ID == queue.ReceiveID:
 				e.q.Receives.Complete(c)
+				e.counters.receivedBytes += uint64(c.Length)
 			default:
 				// The unsignalled sends before it succeeded, or they would have had their own.
 				e.q.Sends.Complete(c.ID)

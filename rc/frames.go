@@ -25,6 +25,9 @@ func (c *Conn) takeFrames() {
 			c.e.end(fmt.Errorf("%w: %w", ErrFraming, err))
 			return
 		}
+		if r.Length > 0 {
+			c.e.counters.frames.add(r.Length)
+		}
 		q.Recycle()
 	}
 	if q.Added != q.Posted {

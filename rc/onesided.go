@@ -14,7 +14,7 @@ import (
 
 // do posts op and waits for it. Calls from several goroutines overlap. It takes the lock.
 func (e *Endpoint) do(ctx context.Context, op Op) error {
-	if err := cmp.Or(e.check(&op), ctx.Err()); err != nil {
+	if err := cmp.Or(e.refuse(e.check(&op)), ctx.Err()); err != nil {
 		return err
 	}
 	e.q.Lane.Lock()
@@ -92,7 +92,7 @@ type cells struct {
 // atomic runs op with a cell for its result. It takes the lock.
 func (e *Endpoint) atomic(ctx context.Context, op Op) (old uint64, err error) {
 	op.local.length = cellSize
-	if err := cmp.Or(e.check(&op), ctx.Err()); err != nil {
+	if err := cmp.Or(e.refuse(e.check(&op)), ctx.Err()); err != nil {
 		return 0, err
 	}
 	e.q.Lane.Lock()
@@ -129,6 +129,11 @@ func (e *Endpoint) Probe(ctx context.Context) error {
 	defer cancel()
 	// An empty write needs no key and no receive, and the peer's device acknowledges it.
 	err := e.do(limited, WriteOp(Buffer{}, Remote{access: RemoteWrite}, 0))
+	if err == nil {
+		e.q.Lane.Lock()
+		e.counters.uncount(provider.OpWrite, 0)
+		e.q.Lane.Unlock()
+	}
 	if err != nil && limited.Err() != nil && ctx.Err() == nil {
 		err = fmt.Errorf("%w (%w after %v)", e.unreachable(false), os.ErrDeadlineExceeded, e.cfg.ProbeTimeout)
 	}

@@ -133,7 +133,7 @@ type Ticket struct {
 func (e *Endpoint) Post(ctx context.Context, ops ...Op) (Ticket, error) {
 	for i := range ops {
 		if err := e.check(&ops[i]); err != nil {
-			return Ticket{}, opError("post", fmt.Errorf("operation %d of %d: %w", i+1, len(ops), err))
+			return Ticket{}, opError("post", fmt.Errorf("operation %d of %d: %w", i+1, len(ops), e.refuse(err)))
 		}
 	}
 	if len(ops) == 0 {

@@ -168,6 +168,9 @@ type Peer struct {
 	// orderly close; else it should hear of a failure. OnEnd must neither wait
 	// for nor call the endpoint.
 	OnEnd func(clean bool)
+	// OnFailure, if set, is called after OnEnd and under its rules, if the
+	// connection has failed and not closed in good order.
+	OnFailure func(cause error)
 	// OnClose, if set, is called once, after OnEnd, when Close has freed all else.
 	OnClose func()
 }

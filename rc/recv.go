@@ -72,7 +72,7 @@ func (e *Endpoint) RecvMessage(ctx context.Context, p []byte) (m Message, err er
 	}
 	m = messageOf(r)
 	if m.Len > len(p) {
-		return Message{}, recvError(fmt.Errorf("%w: the message has %d bytes, and the buffer %d", io.ErrShortBuffer, m.Len, len(p)))
+		return Message{}, recvError(e.refuse(fmt.Errorf("%w: the message has %d bytes, and the buffer %d", io.ErrShortBuffer, m.Len, len(p))))
 	}
 	copy(p, e.q.Receives.Memory.At(r.SGE[0])[:m.Len])
 	e.q.Receives.Recycle()

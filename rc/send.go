@@ -31,7 +31,7 @@ func (e *Endpoint) SendImm(ctx context.Context, p []byte, imm uint32) error {
 // send takes the lock.
 func (e *Endpoint) send(ctx context.Context, p []byte, op provider.Op, imm uint32) error {
 	if len(p) > e.cfg.MaxMessage {
-		return fmt.Errorf("%w: it has %d bytes, and Config.MaxMessage is %d", ErrTooLarge, len(p), e.cfg.MaxMessage)
+		return e.refuse(fmt.Errorf("%w: it has %d bytes, and Config.MaxMessage is %d", ErrTooLarge, len(p), e.cfg.MaxMessage))
 	}
 	if err := ctx.Err(); err != nil {
 		return err
@@ -111,6 +111,7 @@ func (e *Endpoint) awaitTurn(ctx context.Context, fits func() bool) error {
 // enter is Sends.Enter that notes what an error would say of the request.
 func (e *Endpoint) enter(r *provider.Send, sge provider.SGE) *sendNote {
 	length := uint32(len(r.Inline)) + sge.Length
+	e.counters.posted[r.Op].add(length)
 	note := e.q.Sends.Enter(r, sge)
 	*note = sendNote{op: r.Op, length: length}
 	return note
@@ -131,6 +132,7 @@ func (e *Endpoint) post(requests []provider.Send) error {
 func (e *Endpoint) postUnreported(r provider.Send) {
 	requests := [1]provider.Send{r}
 	e.enter(&requests[0], provider.SGE{})
+	e.counters.uncount(r.Op, len(r.Inline))
 	if e.post(requests[:]) != nil {
 		e.reported = false // the failure is new, since the connection was up
 	}

@@ -135,6 +135,9 @@ type Stats manager.Stats
 // Stats returns the current counts. It also works after Close.
 func (a *Adapter) Stats() Stats { return Stats(a.core.Stats()) }
 
+// Connections lists the RC connections and streams that have not been closed, the oldest first.
+func (a *Adapter) Connections() []manager.Connection { return a.core.Connections() }
+
 // Close ends the handshakes in progress, closes every listener and endpoint as
 // their own Close would, and frees the device with all that is left on it.
 // Blocked and later calls fail with net.ErrClosed. Later calls of Close wait for

@@ -164,6 +164,9 @@ func (a *Adapter) Stats() Stats {
 	}
 }
 
+// Connections lists the RC connections and streams that have not been closed, the oldest first.
+func (a *Adapter) Connections() []manager.Connection { return a.core.Connections() }
+
 // Close ends the handshakes in progress, closes every listener and endpoint as
 // their own Close would, and frees the device with all that is left on it. It
 // waits for the peers to acknowledge the closes, until none has for 1.5 s.

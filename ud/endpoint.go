@@ -51,7 +51,7 @@ type Endpoint struct {
 	sendErrs          map[uint64]error // of the sends that have failed, until their calls take them
 	hasWorked         bool             // a send has succeeded
 	portDowns         uint64           // how often the port has gone down
-	dropped           uint64
+	stats             Stats            // but for its Peers and Evicted
 }
 
 // New makes an endpoint. It is for connection managers; programs call their
@@ -173,17 +173,25 @@ type Stats struct {
 	// by a short buffer, or unreadable. The device does not tell of those that
 	// found no free receive buffer.
 	Dropped uint64
+	// These count the datagrams that have left and those that were returned, and their payloads.
+	MessagesSent, MessagesReceived uint64
+	BytesSent, BytesReceived       uint64
+	// TooLarge counts the sends that gave [ErrTooLarge], and SendsFailed those that
+	// failed otherwise, unless their context had ended or the endpoint was closed.
+	TooLarge, SendsFailed uint64
 }
 
 // Stats returns the current counts.
 func (e *Endpoint) Stats() Stats {
 	e.q.Lane.Lock()
 	defer e.q.Lane.Unlock()
-	return Stats{Peers: e.peers.recent.Len(), Evicted: e.peers.evicted, Dropped: e.dropped}
+	s := e.stats
+	s.Peers, s.Evicted = e.peers.recent.Len(), e.peers.evicted
+	return s
 }
 
 func (e *Endpoint) drop() {
-	e.dropped++
+	e.stats.Dropped++
 	if e.host.OnDrop != nil {
 		e.host.OnDrop()
 	}

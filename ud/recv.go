@@ -97,6 +97,8 @@ func (e *Endpoint) take(r *queue.Receive, p []byte) (m Message, found bool, err 
 	e.peers.noteArrival(from, how)
 	payload := buf[uverbs.GRHSize:r.Length]
 	m = Message{Len: copy(p, payload), From: from, Imm: r.Imm, HasImm: r.HasImm}
+	e.stats.MessagesReceived++
+	e.stats.BytesReceived += uint64(m.Len)
 	if m.Len < len(payload) {
 		err = fmt.Errorf("%w: the datagram had %d bytes, and the buffer %d", io.ErrShortBuffer, len(payload), len(p))
 	}

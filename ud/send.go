@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net"
 	"os"
 
 	"github.com/purerdma/purerdma/internal/provider"
@@ -59,6 +60,22 @@ func (e *Endpoint) SendToImm(ctx context.Context, p []byte, to Addr, imm uint32)
 
 // send takes the lock.
 func (e *Endpoint) send(ctx context.Context, p []byte, to Addr, op provider.Op, imm uint32) error {
+	err := e.trySend(ctx, p, to, op, imm)
+	if err == nil || ctx.Err() != nil || errors.Is(err, net.ErrClosed) {
+		return err
+	}
+	e.q.Lane.Lock()
+	defer e.q.Lane.Unlock()
+	if errors.Is(err, ErrTooLarge) {
+		e.stats.TooLarge++
+	} else {
+		e.stats.SendsFailed++
+	}
+	return err
+}
+
+// trySend takes the lock.
+func (e *Endpoint) trySend(ctx context.Context, p []byte, to Addr, op provider.Op, imm uint32) error {
 	if len(p) > e.MaxPayload() {
 		return fmt.Errorf("%w: it has %d bytes, and the MTU is %d", ErrTooLarge, len(p), e.MaxPayload())
 	}
@@ -139,6 +156,8 @@ func (e *Endpoint) sendOnce(ctx context.Context, p []byte, to Addr, op provider.
 		delete(e.sendErrs, id)
 	} else {
 		e.hasWorked = true
+		e.stats.MessagesSent++
+		e.stats.BytesSent += uint64(len(p))
 	}
 	return peer, err
 }

@@ -11,7 +11,6 @@ import (
 	"os"
 	"slices"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/purerdma/purerdma/cr"
@@ -40,7 +39,7 @@ type adapter struct {
 	manager   *Manager
 	host      Host
 	transport Transport
-	dropped   atomic.Uint64 // datagrams, by all UD endpoints
+	figures   figures
 
 	// closing ends when Close starts.
 	closing    context.Context
@@ -159,10 +158,6 @@ func (a *adapter) DefaultGID() (uverbs.GIDEntry, error) {
 	return entry, a.manager.describe(err, "choose a GID")
 }
 
-func (a *adapter) Stats() manager.Stats {
-	return manager.Stats{Handshakes: a.host.Poller.Stats(), Objects: a.host.Device.Stats(), DatagramsDropped: a.dropped.Load()}
-}
-
 func (a *adapter) NewUD(cfg *ud.Config) (*ud.Endpoint, error) {
 	u, err := run(context.Background(), a, func(context.Context) (u *ud.Endpoint, err error) {
 		if watcher, ok := a.transport.(DeviceWatcher); ok {
@@ -175,9 +170,9 @@ func (a *adapter) NewUD(cfg *ud.Config) (*ud.Endpoint, error) {
 				source, err := a.host.GIDs.Pick(route.Want{Peer: remote})
 				return source.Index, err
 			},
-			OnDrop: func() { a.dropped.Add(1) },
 			OnClose: func() {
 				closed()
+				a.figures.retireUD(u)
 				a.disown(u)
 			},
 		}, cfg)
@@ -185,6 +180,7 @@ func (a *adapter) NewUD(cfg *ud.Config) (*ud.Endpoint, error) {
 			closed()
 			return nil, err
 		}
+		a.figures.addUD(u)
 		a.mu.Lock()
 		defer a.mu.Unlock()
 		a.children[u] = open

@@ -93,11 +93,12 @@ func (a *adapter) connectRC(ctx context.Context, h Handshake, p *rc.Prepared, lo
 	finish func(context.Context, *rc.Endpoint) error,
 ) (*rc.Endpoint, error) {
 	var ep *rc.Endpoint
+	c := &connection{Handshake: h}
 	remote, err := h.Resolve(local)
 	if err == nil {
 		err = untilMarked(ctx, h.Record(), func(ctx context.Context) (err error) {
 			ep, err = offload(ctx, a, remote.Path.GID,
-				func() (*rc.Endpoint, error) { return a.moveToRTS(h, p, remote) },
+				func() (*rc.Endpoint, error) { return a.moveToRTS(c, p, remote) },
 				func(ep *rc.Endpoint) { abort(ep, context.Cause(ctx)) })
 			if err != nil {
 				return err
@@ -114,19 +115,22 @@ func (a *adapter) connectRC(ctx context.Context, h Handshake, p *rc.Prepared, lo
 		})
 		return nil, err
 	}
+	a.figures.add(ep, c)
 	h.Record().OnDisconnect(ep.NotifyPeerGone)
 	a.host.Log.Debug("connected", "peer", ep.RemoteAddr())
 	return ep, nil
 }
 
-func (a *adapter) moveToRTS(h Handshake, p *rc.Prepared, remote Remote) (ep *rc.Endpoint, err error) {
+func (a *adapter) moveToRTS(h *connection, p *rc.Prepared, remote Remote) (ep *rc.Endpoint, err error) {
 	peer := rc.Peer{
 		Path: remote.Path, PKeyIndex: remote.PKeyIndex, QPN: remote.QPN, MTU: remote.MTU, ReadDepth: remote.ReadDepth,
 		SendPSN: remote.SendPSN, RecvPSN: remote.RecvPSN, KeepAlive: remote.KeepAlive,
 		PrivateData: h.PrivateData(), LocalAddr: h.LocalAddr(), RemoteAddr: h.RemoteAddr(),
-		OnEnd: h.End,
+		OnEnd:     h.End,
+		OnFailure: func(cause error) { a.failed(h, cause) },
 		OnClose: func() {
 			h.Release()
+			a.figures.retire(ep)
 			a.disown(ep)
 		},
 	}

@@ -162,7 +162,6 @@ func (l *streamListener) start(ctx context.Context, s *start) {
 			err = errStalled
 		}
 		s.request.h.Fail(err)
-		a.host.Log.Info("stream not started", "peer", s.request.RemoteAddr(), "err", err)
 	}
 	l.update(func() {
 		l.queue.end(s)

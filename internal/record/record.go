@@ -189,7 +189,7 @@ func (r *Record) markBelow(limit State, cause func(in State) error) bool {
 		return false
 	}
 	r.err = cause(r.state)
-	if r.state < Connected {
+	if r.state < Connected && r.err != ErrHealthCheck {
 		t.failed++
 	}
 	r.enterLocked(Destroy)
@@ -316,7 +316,7 @@ func (r *Record) reap() {
 	for _, release := range slices.Backward(r.attached) {
 		release()
 	}
-	if r.reached >= Connected {
+	if r.reached >= Connected || r.err == ErrHealthCheck {
 		r.log(slog.LevelDebug, "record reaped", nil)
 	} else {
 		r.log(slog.LevelInfo, "handshake failed", r.err)

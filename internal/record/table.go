@@ -22,7 +22,9 @@ import (
 
 // The causes that records of every manager are marked with.
 var (
-	ErrPeerLeft       = errors.New("peer left before the handshake was complete")
+	ErrPeerLeft = errors.New("peer left before the handshake was complete")
+	// ErrHealthCheck is for a peer that leaves before its first byte. That is no failure.
+	ErrHealthCheck    = fmt.Errorf("%w, and had sent nothing", ErrPeerLeft)
 	ErrDestroyed      = fmt.Errorf("record was destroyed: %w", net.ErrClosed)
 	ErrRejected       = fmt.Errorf("request was rejected: %w", net.ErrClosed)
 	ErrListenerClosed = fmt.Errorf("listener was closed: %w", net.ErrClosed)
@@ -169,7 +171,8 @@ func (t *Table) ReapAll() {
 type Stats struct {
 	// Records counts the records that are not yet reaped, by state.
 	Records [Destroy + 1]int
-	// Failed counts the records that were marked before they were connected.
+	// Failed counts the records that were marked before they were connected, but
+	// for health checks.
 	Reaped, Failed uint64
 }
 
