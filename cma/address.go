@@ -44,9 +44,16 @@ func (t *transport) carries(ends *abi.CMEnds) bool {
 // where names the adapter's port.
 func (t *transport) where() string { return fmt.Sprintf("port %d of %s", t.Port, t.Device.Name()) }
 
-// ownAddress returns the address of the default GID.
+// ownAddress returns the address of the default GID, or on InfiniBand an IPoIB address.
 func (t *transport) ownAddress() (abi.Sockaddr, error) {
 	own, err := t.GIDs.Pick(route.Want{})
+	if err == nil && own.Type == uverbs.GIDTypeIB {
+		ip, err := t.GIDs.IPoIBAddress(own.GID)
+		if err != nil {
+			return abi.Sockaddr{}, err
+		}
+		return sockaddr(netip.AddrPortFrom(ip, 0))
+	}
 	if err == nil && !route.Owned(own.GIDEntry) {
 		err = cmp.Or(t.GIDs.CheckPort(), t.otherNamespace(own.GID))
 	}

@@ -65,6 +65,11 @@ func (r *Record) Reject(privateData []byte) error {
 // RejectError with ByManager set.
 func (r *Record) Refuse() error { return r.conn().sendRejection(dcm.OpRefuse, nil, "Refuse") }
 
+// RefuseWith is Refuse with as much of a reason as fits. Package scm reaches it through the record.
+func (c *conn) RefuseWith(reason string) error {
+	return c.sendRejection(dcm.OpRefuse, []byte(reason[:min(len(reason), MaxPrivateData)]), "Refuse")
+}
+
 func (c *conn) sendRejection(op dcm.Op, privateData []byte, call string) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()

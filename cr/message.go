@@ -57,17 +57,24 @@ type Message struct {
 	// PrivateData is at most MaxPrivateData bytes for the application.
 	PrivateData []byte
 
+	extension
 	_ [0]func()
 }
+
+// extension lets package scm add what only Go ends tell each other.
+type extension = dcm.Carrier
 
 func (m Message) wire() dcm.Message {
 	return dcm.Message{
 		Type: dcm.QPType(m.Type), QPN: m.QPN, GID: m.GID, LID: m.LID, MTU: m.MTU, ReadDepth: m.ReadDepth, PrivateData: m.PrivateData,
+		Extension: *dcm.ExtensionOf(&m),
 	}
 }
 
 func messageOf(m dcm.Message) Message {
-	return Message{
+	public := Message{
 		Type: QPType(m.Type), QPN: m.QPN, GID: m.GID, LID: m.LID, MTU: m.MTU, ReadDepth: m.ReadDepth, PrivateData: m.PrivateData,
 	}
+	*dcm.ExtensionOf(&public) = m.Extension
+	return public
 }

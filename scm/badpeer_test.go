@@ -155,7 +155,7 @@ func TestStalledHandshakesTimeOutAndFreeTheirQPs(t *testing.T) {
 
 func TestBadRepliesFailTheDial(t *testing.T) {
 	device.CheckLeaks(t)
-	h := newHost(t, scm.Config{})
+	h := newHostWithFixedGID(t)
 	l, err := net.Listen("tcp", cmtest.AnyPort(h.link.Addr))
 	require.NoError(t, err)
 	defer l.Close()

@@ -32,6 +32,14 @@ func newHost(t *testing.T, cfg scm.Config) host {
 	return newHostOn(t, link, link.Addr, cfg)
 }
 
+// newHostWithFixedGID is for a test that plays a listener which does not choose among a dialer's GIDs.
+func newHostWithFixedGID(t *testing.T) host {
+	t.Helper()
+	source, err := newHost(t, scm.Config{}).DefaultGID()
+	require.NoError(t, err)
+	return newHost(t, scm.Config{GIDIndex: &source.Index})
+}
+
 func newHostOn(t *testing.T, link device.Link, ip netip.Addr, cfg scm.Config) host {
 	t.Helper()
 	if cfg.HandshakeTimeout == 0 {

@@ -14,7 +14,6 @@ import (
 
 	"github.com/purerdma/purerdma/cr"
 	"github.com/purerdma/purerdma/rc"
-	"github.com/purerdma/purerdma/scm"
 	"github.com/purerdma/purerdma/test/fixture/cmtest"
 	"github.com/purerdma/purerdma/test/fixture/device"
 )
@@ -182,7 +181,7 @@ func TestEitherSideIsKilledAtEveryStep(t *testing.T) {
 
 func TestADialEndsWhenTheListenerLeavesDuringTheProbe(t *testing.T) {
 	device.CheckLeaks(t)
-	h := newHost(t, scm.Config{})
+	h := newHostWithFixedGID(t)
 	l, err := net.Listen("tcp", cmtest.AnyPort(h.link.Addr))
 	require.NoError(t, err)
 	defer l.Close()

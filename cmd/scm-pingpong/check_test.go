@@ -1,8 +1,6 @@
 package main
 
 import (
-	"net"
-	"net/netip"
 	"os"
 	"os/exec"
 	"strings"
@@ -15,7 +13,6 @@ import (
 	"github.com/purerdma/purerdma/test/fixture/device"
 	"github.com/purerdma/purerdma/test/fixture/model"
 	"github.com/purerdma/purerdma/test/rxe"
-	"github.com/purerdma/purerdma/uverbs"
 )
 
 func TestCheckListsAndTriesEachDevice(t *testing.T) {
@@ -87,7 +84,7 @@ func TestCheckSaysHowManyPortsThereAre(t *testing.T) {
 	device.Logic(t)
 	link := device.Require(t)
 	p := embed(t, "--check -i 2 -d "+link.Name).exits(exitFailure)
-	assert.Regexp(t, "FAULT: .*"+link.Name+" is 2, and must be from 1 to 1", p.stdout.String())
+	assert.Regexp(t, "FAULT: .*"+link.Name+" has one port", p.stdout.String())
 }
 
 func TestSelfPicksADeviceWithAnActivePort(t *testing.T) {
@@ -100,16 +97,4 @@ func TestSelfPicksADeviceWithAnActivePort(t *testing.T) {
 	assert.Equal(t, "mlx5_1", picked(""))
 	takePortDown(t, "mlx5_1")
 	embed(t, "--self --json").fails("port is down")
-}
-
-func TestIPoIBAddressesAreFoundByThePortGUID(t *testing.T) {
-	link := device.Require(t)
-	real, err := net.InterfaceByName(link.Netdev)
-	require.NoError(t, err)
-	gid := uverbs.GID(netip.MustParseAddr("fe80::b859:9f03:d4:1234").As16())
-	// An IPoIB link's hardware address is four bytes of flags and QPN, and then the GID.
-	ipoib := net.Interface{Index: real.Index, HardwareAddr: append([]byte{0, 0, 1, 7}, gid[:]...)}
-	assert.ElementsMatch(t, []netip.Addr{link.Addr, link.Addr6}, ipoibAddrs([]net.Interface{*real, ipoib}, gid))
-	gid[15]++
-	assert.Empty(t, ipoibAddrs([]net.Interface{*real, ipoib}, gid))
 }

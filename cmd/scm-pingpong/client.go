@@ -9,6 +9,7 @@ import (
 	"strconv"
 	"time"
 
+	"github.com/purerdma/purerdma/manager"
 	"github.com/purerdma/purerdma/rc"
 	"github.com/purerdma/purerdma/scm"
 )
@@ -22,7 +23,7 @@ var errInterrupted = errors.New("interrupted")
 type client struct {
 	plan     plan
 	duration time.Duration // of the run, or zero
-	adapter  *adapter
+	adapter  manager.Adapter
 	address  string
 	pattern  *pattern
 	// The two ends are printed to ends before the clock starts, and the progress to terminal.
@@ -68,7 +69,7 @@ func (c *client) runRemote(ctx context.Context, o *options) error {
 }
 
 // run runs the plan against the server at address. The end of ctx is an interrupt.
-func (c *client) run(ctx context.Context, a *adapter, address string) (err error) {
+func (c *client) run(ctx context.Context, a manager.Adapter, address string) (err error) {
 	c.adapter, c.address = a, address
 	switch {
 	case c.plan.mode == modeUD:
@@ -148,7 +149,7 @@ func (c *client) readAcceptData(ep *rc.Endpoint) (acceptData, error) {
 		return w, err
 	}
 	c.recordEnds(endInfo{Address: ep.LocalAddr().String(), GID: source.GID.String(), QPN: info.QPN, MTU: int(info.MTU)},
-		endInfo{Address: ep.RemoteAddr().String(), GID: info.Path.GID.String(), QPN: info.RemoteQPN})
+		endInfo{Address: ep.RemoteAddr().String(), GID: info.Path.GID.String(), LID: info.Path.LID, QPN: info.RemoteQPN})
 	return w, nil
 }
 

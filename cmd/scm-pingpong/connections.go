@@ -8,6 +8,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/purerdma/purerdma/manager"
 	"github.com/purerdma/purerdma/rc"
 )
 
@@ -187,7 +188,7 @@ func (s *server) claim(member plan) *group {
 	return g
 }
 
-func (s *server) join(req request, member plan) {
+func (s *server) join(req manager.Request, member plan) {
 	g := s.claim(member)
 	if g == nil {
 		s.rejectAndLog(req, errors.New("the connection belongs to no run"))

@@ -39,7 +39,7 @@ func (c *client) pingDatagrams(ctx context.Context) error {
 		return err
 	}
 	c.recordEnds(endInfo{GID: u.LocalAddr().GID().String(), QPN: u.LocalAddr().QPN(), MTU: u.MaxPayload()},
-		endInfo{Address: c.address, GID: peer.Addr.GID().String(), QPN: peer.Addr.QPN()})
+		endInfo{Address: c.address, GID: peer.Addr.GID().String(), LID: peer.Addr.LID(), QPN: peer.Addr.QPN()})
 	if _, err := decodeAcceptData(peer.PrivateData); err == nil {
 		defer sendEndOfRun(u, peer.Addr)
 	}

@@ -111,7 +111,7 @@ func TestFailuresNameTheirCause(t *testing.T) {
 	device.CheckLeaks(t)
 	device.Require(t)
 	for line, cause := range map[string]string{
-		"-d rxe99": `named "rxe99"`, "-i 9": "is 9, and must be", "-g 900": "index 900", "--ud -s 4097": "4097 bytes is too large",
+		"-d rxe99": `named "rxe99"`, "-i 2": "has one port", "-g 900": "index 900", "--ud -s 4097": "4097 bytes is too large",
 	} {
 		embed(t, "--self --json "+line).fails(cause)
 	}

@@ -57,13 +57,17 @@ type summary struct {
 type endInfo struct {
 	Address string `json:"address,omitempty"`
 	Device  string `json:"device,omitempty"`
-	GID     string `json:"gid"`
+	GID     string `json:"gid"` // "::" for a path with no GRH
+	LID     uint16 `json:"lid,omitempty"`
 	QPN     uint32 `json:"qpn"`
 	MTU     int    `json:"mtu,omitempty"`
 }
 
 func (e endInfo) String() string {
 	text := fmt.Sprintf("GID %s, QPN %#06x", e.GID, e.QPN)
+	if e.LID != 0 {
+		text = fmt.Sprintf("LID %d, %s", e.LID, strings.TrimPrefix(text, "GID ::, "))
+	}
 	if e.Address != "" {
 		text = e.Address + ", " + text
 	}

@@ -1,18 +1,16 @@
 package main
 
 import (
-	"bytes"
 	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"io"
-	"net"
 	"net/netip"
-	"slices"
 	"strconv"
 	"time"
 
+	"github.com/purerdma/purerdma/manager"
 	"github.com/purerdma/purerdma/uverbs"
 )
 
@@ -36,7 +34,7 @@ func (c *client) runSelf(ctx context.Context, o *options) (err error) {
 
 	dialing, err := open(ctx, o)
 	if err == nil {
-		err = errors.Join(c.run(ctx, dialing, l.addr.String()), dialing.Close())
+		err = errors.Join(c.run(ctx, dialing, l.Addr().String()), dialing.Close())
 	}
 	// The server gets time to return its own error, which may be more specific.
 	defer time.AfterFunc(interruptGrace/4, stopServer).Stop()
@@ -80,50 +78,27 @@ func defaultGID(ctx context.Context, o options) (uverbs.GIDEntry, error) {
 	return source, errors.Join(err, a.Close())
 }
 
-// listenLocally takes a free port on an address that reaches the adapter.
-// Loopback keeps others out, but rdma_cm finds a device only by its own address.
-func listenLocally(a *adapter, managerName string) (*listener, error) {
+// listenLocally takes a free port on an address that reaches the adapter. Loopback keeps
+// others out, but rdma_cm cannot listen there alone.
+func listenLocally(a manager.Adapter, managerName string) (manager.Listener, error) {
 	source, err := a.DefaultGID()
 	if err != nil {
 		return nil, err
+	}
+	if managerName == "cma" {
+		return a.Listen(":0")
 	}
 	own := source.GID.Addr()
 	if own.IsLinkLocalUnicast() {
 		own = own.WithZone(strconv.Itoa(source.Ifindex))
 	}
-	addrs := []netip.Addr{netip.AddrFrom4([4]byte{127, 0, 0, 1}), netip.IPv6Loopback(), own}
 	var failures []error
-	if managerName == "cma" && source.Type == uverbs.GIDTypeIB {
-		links, _ := net.Interfaces() // on failure, no address is found
-		addrs = ipoibAddrs(links, source.GID)
-		if len(addrs) == 0 {
-			return nil, fmt.Errorf("%w: cma needs an IPoIB address on the port, and none was found", errors.ErrUnsupported)
-		}
-	} else if managerName == "cma" {
-		slices.Reverse(addrs)
-	}
-	for _, addr := range addrs {
-		l, err := a.listen(netip.AddrPortFrom(addr, 0).String())
+	for _, addr := range []netip.Addr{netip.AddrFrom4([4]byte{127, 0, 0, 1}), netip.IPv6Loopback(), own} {
+		l, err := a.Listen(netip.AddrPortFrom(addr, 0).String())
 		if err == nil {
 			return l, nil
 		}
 		failures = append(failures, err)
 	}
 	return nil, errors.Join(failures...)
-}
-
-// ipoibAddrs returns the routable addresses of the links whose hardware address ends in the GID's GUID.
-func ipoibAddrs(links []net.Interface, gid uverbs.GID) (found []netip.Addr) {
-	for _, link := range links {
-		if !bytes.HasSuffix(link.HardwareAddr, gid[8:]) {
-			continue
-		}
-		addrs, _ := link.Addrs() // on failure, no address is found
-		for _, addr := range addrs {
-			if prefix, err := netip.ParsePrefix(addr.String()); err == nil && prefix.Addr().IsGlobalUnicast() {
-				found = append(found, prefix.Addr())
-			}
-		}
-	}
-	return found
 }

@@ -8,13 +8,14 @@ import (
 	"log"
 	"sync"
 
+	"github.com/purerdma/purerdma/manager"
 	"github.com/purerdma/purerdma/scm"
 )
 
 // server answers requests, each on a goroutine of its own.
 type server struct {
 	options *options
-	adapter *adapter
+	adapter manager.Adapter
 	log     *log.Logger
 	stdout  io.Writer // written under mu
 
@@ -23,7 +24,7 @@ type server struct {
 	lastGroup uint32
 }
 
-func newServer(o *options, a *adapter, stdout, stderr io.Writer) *server {
+func newServer(o *options, a manager.Adapter, stdout, stderr io.Writer) *server {
 	return &server{options: o, adapter: a, log: log.New(stderr, "", 0), stdout: stdout, groups: map[uint32]*group{}}
 }
 
@@ -37,17 +38,17 @@ func runServer(ctx context.Context, o *options, stdout, stderr io.Writer) (err e
 	if err != nil {
 		return err
 	}
-	l, err := a.listen(o.address())
+	l, err := a.Listen(o.address())
 	if err != nil {
 		return err
 	}
 	s := newServer(o, a, stdout, stderr)
-	s.log.Printf("listening on %v (%s; %s port %d, GID %v)", l.addr, o.manager, a.Device().Name(), a.Port(), source.GID)
+	s.log.Printf("listening on %v (%s; %s port %d, GID %v)", l.Addr(), o.manager, a.Device().Name(), a.Port(), source.GID)
 	return s.serve(ctx, l)
 }
 
 // serve returns when ctx ends or, without --keep, with the first client's outcome.
-func (s *server) serve(interrupt context.Context, l *listener) (err error) {
+func (s *server) serve(interrupt context.Context, l manager.Listener) (err error) {
 	ctx, cancel := context.WithCancel(interrupt)
 	var wg sync.WaitGroup
 	var outcome error
@@ -57,7 +58,7 @@ func (s *server) serve(interrupt context.Context, l *listener) (err error) {
 		err = errors.Join(err, outcome)
 	}()
 	for busy := false; ; {
-		req, err := l.next(ctx)
+		req, err := l.Next(ctx)
 		if ctx.Err() != nil {
 			return nil
 		}
@@ -105,12 +106,12 @@ func (s *server) runSession(ctx context.Context, session *session) error {
 	return err
 }
 
-func (s *server) rejectAndLog(req request, reason error) {
+func (s *server) rejectAndLog(req manager.Request, reason error) {
 	s.log.Printf("%v: rejected: %v", req.RemoteAddr(), reason)
 	reject(req, reason.Error())
 }
 
 // reject gives as much of the reason as every manager can send.
-func reject(req request, reason string) {
+func reject(req manager.Request, reason string) {
 	_ = req.Reject([]byte(reason[:min(len(reason), scm.MaxPrivateData)])) // fails only if the client has left
 }

@@ -6,13 +6,14 @@ import (
 	"fmt"
 	"sync/atomic"
 
+	"github.com/purerdma/purerdma/manager"
 	"github.com/purerdma/purerdma/rc"
 )
 
 // session is the server's state for one client.
 type session struct {
 	*server
-	request request
+	request manager.Request
 	plan    plan
 	foreign bool // the client is another program, and gets a plain echo
 	done    atomic.Int64
@@ -20,7 +21,7 @@ type session struct {
 
 // newSession reads the client's plan. The server's --wait and --timeout replace
 // the client's, and its --mtu is an upper limit.
-func (s *server) newSession(req request) (*session, error) {
+func (s *server) newSession(req manager.Request) (*session, error) {
 	own, given := s.options.plan, s.options.given
 	p, err := decodePlan(req.PrivateData())
 	foreign := err == errForeign

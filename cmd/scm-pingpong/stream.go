@@ -8,10 +8,11 @@ import (
 	"os"
 	"time"
 
+	"github.com/purerdma/purerdma/manager"
 	"github.com/purerdma/purerdma/rc"
 )
 
-func (p plan) prepareStream(a *adapter) (*rc.Prepared, error) {
+func (p plan) prepareStream(a manager.Adapter) (*rc.Prepared, error) {
 	return rc.PrepareStream(a.PD(), a.Port(), &rc.StreamConfig{MTU: p.mtu, Wait: p.wait})
 }
 

@@ -222,6 +222,8 @@ func TestNetlinkNumbersMatchTheKernel(t *testing.T) {
 	abitest.Check(t, "rdma/rdma_netlink.h",
 		abitest.Const(NetlinkGetDevices, "RDMA_NL_GET_TYPE(RDMA_NL_NLDEV, RDMA_NLDEV_CMD_GET)"),
 		abitest.Const(NetlinkGetNode, "RDMA_NL_GET_TYPE(RDMA_NL_NLDEV, RDMA_NLDEV_CMD_GET_CHARDEV)"),
+		abitest.Const(NetlinkGetPort, "RDMA_NL_GET_TYPE(RDMA_NL_NLDEV, RDMA_NLDEV_CMD_PORT_GET)"),
+		abitest.Const(NetlinkInterfaceIndex, "RDMA_NLDEV_ATTR_NDEV_INDEX"),
 		abitest.Const(NetlinkDeviceIndex, "RDMA_NLDEV_ATTR_DEV_INDEX"),
 		abitest.Const(NetlinkDeviceName, "RDMA_NLDEV_ATTR_DEV_NAME"),
 		abitest.Const(NetlinkGetStats, "RDMA_NL_GET_TYPE(RDMA_NL_NLDEV, RDMA_NLDEV_CMD_STAT_GET)"),

@@ -175,7 +175,7 @@ func (a *adapter) NewUD(cfg *ud.Config) (*ud.Endpoint, error) {
 				a.figures.retireUD(u)
 				a.disown(u)
 			},
-		}, cfg)
+		}, a.host.fitUD(cfg))
 		if err != nil {
 			closed()
 			return nil, err

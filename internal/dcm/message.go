@@ -77,6 +77,7 @@ type Message struct {
 	MTU         int // in bytes
 	ReadDepth   uint8
 	PrivateData []byte
+	Extension
 }
 
 // CheckPrivateData refuses more bytes than a message carries.
@@ -108,6 +109,7 @@ func (m *Message) decodeQueuePair(header []byte, version uint16) error {
 	m.QPN = binary.BigEndian.Uint32(header[offQPN:])
 	m.GID = [16]byte(header[offGID:])
 	m.LID = binary.BigEndian.Uint16(header[offLID:])
+	m.NeedsGRH = header[offFlags]&flagNeedsGRH != 0
 	m.ReadDepth, m.MTU = math.MaxUint8, unstatedMTU
 	if version >= versionReadDepth {
 		m.ReadDepth = header[offReadDepth]
@@ -131,6 +133,9 @@ func (m *Message) putQueuePair(header []byte) {
 	binary.BigEndian.PutUint32(header[offQPN:], m.QPN)
 	copy(header[offGID:], m.GID[:])
 	header[offType] = byte(m.Type)
+	if m.NeedsGRH {
+		header[offFlags] |= flagNeedsGRH
+	}
 }
 
 // mtuCode gives the verbs' enum value: 1 for 256 bytes up to 5 for 4096.

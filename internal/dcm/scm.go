@@ -84,6 +84,7 @@ func DecodeFrame(b []byte, want ...Op) (Frame, error) {
 	if err := f.decodeQueuePair(b, f.Version); err != nil {
 		return Frame{}, err
 	}
+	f.Choices = decodeChoices(b)
 	return f, nil
 }
 
@@ -109,6 +110,7 @@ func EncodeFrame(op Op, m Message, local netip.AddrPort, peerVersion uint16) ([]
 	b := make([]byte, size, size+len(m.PrivateData))
 	m.putQueuePair(b)
 	putSockaddr(b[offSockaddr:], local)
+	putChoices(b, m.Choices)
 	return finish(b, op, m.PrivateData), nil
 }
 

@@ -1,6 +1,7 @@
 package route
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -8,7 +9,9 @@ import (
 	"os"
 	"slices"
 	"strings"
+	"sync"
 
+	"github.com/purerdma/purerdma/internal/verbs"
 	"github.com/purerdma/purerdma/uverbs"
 )
 
@@ -17,13 +20,24 @@ type port struct {
 	device string
 	number int
 	active bool
-	gids   []uverbs.GIDEntry
+	table  []candidate
+}
+
+// has reports whether an address of this host belongs to the port.
+func (p port) has(ip netip.Addr, ipoib func() []ipoibLink) bool {
+	return slices.ContainsFunc(p.table, func(c candidate) bool {
+		if c.Type == uverbs.GIDTypeIB {
+			return slices.Contains(ipoibAddresses(ipoib(), c.GID), ip.WithZone(""))
+		}
+		return Want{Local: ip}.isLocal(c.GIDEntry)
+	})
 }
 
 // DeviceFor returns the usable device, and its port, that the route to address
-// leaves by. If no device has that route's address, as for loopback or a
-// management network, it returns the only one that can serve. Where several can,
-// it returns the first of them along with an error.
+// leaves by. If no device has that route's address, it returns the one with the best
+// route of its own, as a rule on its source address or a VRF gives it. For loopback or
+// a management network, that leaves the only one that can serve. Where several can, it
+// returns the first of them along with an error.
 func DeviceFor(ctx context.Context, address string, cfg *uverbs.Config) (name string, number int, err error) {
 	addrs, err := ResolveDial(ctx, address)
 	if err != nil {
@@ -33,27 +47,16 @@ func DeviceFor(ctx context.Context, address string, cfg *uverbs.Config) (name st
 	if len(ports) == 0 {
 		return "", 0, errors.Join(reasons...)
 	}
-	var sources []netip.Addr
-	for _, addr := range addrs {
-		if source, routeErr := sourceOf(addr); routeErr == nil {
-			sources = append(sources, source)
-		} else if err == nil {
-			err = routeErr
-		}
-	}
-	if sources != nil {
-		var chosen port
-		if chosen, err = choosePort(ports, sources, address); err == nil {
-			return chosen.device, chosen.number, nil
-		}
-		name, number = chosen.device, chosen.number
+	chosen, err := choosePort(ports, addrs, sourceOf, new(kernel), sync.OnceValue(ipoibLinks))
+	if err == nil {
+		return chosen.device, chosen.number, nil
 	}
 	for _, p := range ports {
 		if !p.active {
 			reasons = append(reasons, portDown(p.device, p.number))
 		}
 	}
-	return name, number, errors.Join(err, errors.Join(reasons...))
+	return chosen.device, chosen.number, errors.Join(err, errors.Join(reasons...))
 }
 
 // survey returns the ports of the usable devices, and why each other one is not.
@@ -90,45 +93,68 @@ func portsOf(name string, cfg *uverbs.Config) ([]port, error) {
 		if err != nil {
 			return nil, err
 		}
-		ports = append(ports, port{name, number, attr.State == uverbs.PortActive, gids})
+		ports = append(ports, port{name, number, attr.State == uverbs.PortActive, candidates(verbs.DeviceOf(dev), number, gids)})
 	}
 	return ports, nil
 }
 
-// choosePort takes the port that has a source as its GID, or else the fittest,
-// unless another device has one as fit. Neither list may be empty.
-func choosePort(ports []port, sources []netip.Addr, address string) (port, error) {
-	for _, source := range sources {
-		w := Want{Local: source}
-		for _, p := range ports {
-			if p.active && slices.ContainsFunc(p.gids, func(e uverbs.GIDEntry) bool { return usable(e) && w.isLocal(e) }) {
-				return p, nil
-			}
+// choosePort takes the port that has the source of a route to one of addrs, or else the
+// fittest, unless another device has one as fit. Neither list may be empty.
+func choosePort(ports []port, addrs []netip.AddrPort, sourceOf func(netip.AddrPort) (netip.Addr, error), n network, ipoib func() []ipoibLink) (port, error) {
+	var first netip.Addr
+	var routeErr error
+	for _, addr := range addrs {
+		source, err := sourceOf(addr)
+		if i := slices.IndexFunc(ports, func(p port) bool { return p.active && p.has(source, ipoib) }); i >= 0 {
+			return ports[i], nil
 		}
+		first, routeErr = cmp.Or(first, source), cmp.Or(routeErr, err)
 	}
-	chosen := slices.MaxFunc(ports, func(a, b port) int { return a.fitness() - b.fitness() })
-	var rivals []string
+	chosen := slices.MaxFunc(ports, func(a, b port) int { return a.fitness(addrs, n) - b.fitness(addrs, n) })
+	top := chosen.fitness(addrs, n)
+	if !first.IsValid() && top < routed {
+		return port{}, routeErr
+	}
+	var equals []string
 	for _, p := range ports {
-		if p.fitness() == chosen.fitness() && !slices.Contains(rivals, p.device) {
-			rivals = append(rivals, p.device)
+		if p.fitness(addrs, n) == top && !slices.Contains(equals, p.device) {
+			equals = append(equals, p.device)
 		}
 	}
-	if len(rivals) > 1 {
-		return chosen, fmt.Errorf("the route to %s leaves from %v, on an interface with no usable RDMA device; "+
-			"use an address on a device's network, or name one of %s: %w",
-			address, sources[0], strings.Join(rivals, ", "), os.ErrInvalid)
+	switch names := strings.Join(equals, ", "); {
+	case len(equals) == 1:
+		return chosen, nil
+	case top >= routed:
+		return chosen, fmt.Errorf("several RDMA devices have a route to %v; name one of %s: %w", addrs[0].Addr(), names, os.ErrInvalid)
+	default:
+		return chosen, fmt.Errorf("the route to %v leaves from %v, on an interface with no usable RDMA device; "+
+			"use an address on a device's network, or name one of %s: %w", addrs[0].Addr(), first, names, os.ErrInvalid)
 	}
-	return chosen, nil
 }
 
-// fitness grades a port that no route leads to. Every RoCE port has a
-// link-local GID, so only another shows that someone has set it up. The GIDs of
-// InfiniBand all look link-local.
-func (p port) fitness() int {
+// The grades of fitness. The length of the route's prefix is added to the last.
+const (
+	inactive = iota
+	bare
+	addressed
+	routed
+)
+
+// fitness grades a port that the main route does not leave by. The GIDs of InfiniBand all look link-local.
+func (p port) fitness(addrs []netip.AddrPort, n network) int {
 	if !p.active {
-		return 0
+		return inactive
 	}
-	return 1 + score(slices.ContainsFunc(p.gids, func(e uverbs.GIDEntry) bool {
-		return usable(e) && (e.Type == uverbs.GIDTypeIB || !e.GID.Addr().IsLinkLocalUnicast())
+	grade := bare + score(slices.ContainsFunc(p.table, func(c candidate) bool {
+		return c.Type == uverbs.GIDTypeIB || scopeOf(c.GID.Addr()) == routable
 	}))
+	for _, addr := range addrs {
+		if scopeOf(addr.Addr()) != routable {
+			continue
+		}
+		if _, way, _ := best(p.table, Want{Peer: addr.Addr().As16()}, n); way.reach > unknown {
+			grade = max(grade, routed+way.bits)
+		}
+	}
+	return grade
 }

@@ -26,58 +26,129 @@ type Picker struct {
 	// Index, if set, overrides the choice.
 	Index *int
 
-	last atomic.Pointer[snapshot]
+	last   atomic.Pointer[snapshot]
+	routes kernel
 }
 
 // Source is the local end of a path.
 type Source struct {
 	uverbs.GIDEntry
 	LID uint16
+	// MTU is the most that the GID's interface and the route to the peer carry. The endpoint applies the port's.
+	MTU uverbs.MTU
+	// NeedsGRH is set if a LID alone does not lead to this GID of an InfiniBand port.
+	NeedsGRH bool
+
+	reach reach
 }
 
 // snapshot is an active port as it was read. It holds until the next port event.
 type snapshot struct {
 	events uint64
 	taken  time.Time
-	lid    uint16
+	port   uverbs.PortAttr
 	table  []candidate
-	// locals are the route addresses that the table was read for. Any other may
+	// locals are the handshake addresses that the table was read for. Any other may
 	// belong to a new entry whose event is still on its way.
 	locals []netip.Addr
+}
+
+func (s *snapshot) source(c candidate, w way) Source {
+	return Source{
+		GIDEntry: c.GIDEntry, LID: s.port.LID, MTU: w.mtu(), reach: w.reach,
+		NeedsGRH: c.Type == uverbs.GIDTypeIB && (s.port.NeedsGRH || c.Index != 0),
+	}
 }
 
 // Pick returns the entry to send from. The kernel has just confirmed it, since
 // indices move when a link goes down and comes back.
 func (p *Picker) Pick(w Want) (Source, error) {
+	source, _, err := p.pick(w)
+	return source, err
+}
+
+// pick also returns the snapshot that it chose from.
+func (p *Picker) pick(w Want) (Source, *snapshot, error) {
 	device := verbs.DeviceOf(p.Device)
 	s := &snapshot{events: device.PortEvents(), taken: time.Now()}
 	if last := p.last.Load(); last != nil && last.events == s.events {
-		if entry, ok := p.recall(last, w); ok {
-			return Source{entry, last.lid}, nil
+		if source, err := p.choose(last, w); err == nil && p.holds(last, source, w) {
+			return source, last, nil
 		}
 		s.locals = slices.Clone(last.locals)
 	}
-	attr, err := p.activePort()
-	if err != nil {
-		return Source{}, err // a port that is down keeps some entries, which would hide the cause
+	var err error
+	if s.port, err = p.activePort(); err != nil {
+		return Source{}, nil, err // a port that is down keeps some entries, which would hide the cause
 	}
 	entries, err := p.Device.GIDs(p.Port)
 	if err != nil {
-		return Source{}, err
+		return Source{}, nil, err
 	}
-	s.lid, s.table = attr.LID, candidates(device.Caps.Quirks, entries)
+	s.table = candidates(device, p.Port, entries)
 	if !slices.Contains(s.locals, w.Local) {
 		s.locals = append(s.locals, w.Local)
 	}
 	p.last.Store(s)
-	if p.Index != nil {
+	source, err := p.choose(s, w)
+	return source, s, err
+}
+
+func (p *Picker) isFixed(w Want) bool { return p.Index != nil && w.From == uverbs.GID{} }
+
+func (p *Picker) choose(s *snapshot, w Want) (Source, error) {
+	if p.isFixed(w) {
 		entry, err := p.Fixed(w)
-		return Source{entry, s.lid}, err
+		if err != nil {
+			return Source{}, err
+		}
+		c := candidate{GIDEntry: entry}
+		c.owned = slices.ContainsFunc(s.table, func(known candidate) bool { return known.owned && sameEntry(known.GIDEntry, entry) })
+		return s.source(c, c.way(w.peer(), &p.routes)), nil
 	}
-	if chosen, ok := best(s.table, w); ok {
-		return Source{chosen.GIDEntry, s.lid}, nil
+	if c, way, found := best(s.table, w, &p.routes); found {
+		return s.source(c, way), nil
 	}
 	return Source{}, noGID(p.Device.Name(), p.Port, s.table, w)
+}
+
+// holds reports whether a choice from an earlier snapshot stands, which spares reading a thousand entries.
+func (p *Picker) holds(s *snapshot, source Source, w Want) bool {
+	if p.isFixed(w) {
+		return true
+	}
+	named := w.isLocal(source.GIDEntry) || w.From == source.GID
+	if !named && (!slices.Contains(s.locals, w.Local) || time.Since(s.taken) > tableLifetime) {
+		return false
+	}
+	now, err := p.Device.GID(p.Port, source.Index)
+	return err == nil && sameEntry(now, source.GIDEntry)
+}
+
+func sameEntry(a, b uverbs.GIDEntry) bool {
+	return a.Index == b.Index && a.GID == b.GID && a.Type == b.Type && a.Ifindex == b.Ifindex
+}
+
+// LargestMTU returns the most that a packet from any of the port's addresses carries.
+func (p *Picker) LargestMTU() (largest uverbs.MTU, _ error) {
+	first, s, err := p.pick(Want{})
+	if err != nil || p.Index != nil {
+		return first.MTU, err
+	}
+	for _, c := range rivals(ranked(s.table, Want{})) {
+		largest = max(largest, c.way(netip.Addr{}, &p.routes).mtu())
+	}
+	return largest, nil
+}
+
+// MTU returns the MTU of the path from the entry at index to peer, and zero where it cannot tell.
+func (p *Picker) MTU(peer uverbs.GID, index int) uverbs.MTU {
+	if s := p.last.Load(); s != nil {
+		if i := slices.IndexFunc(s.table, func(c candidate) bool { return c.Index == index }); i >= 0 {
+			return s.table[i].way(Want{Peer: peer}.peer(), &p.routes).mtu()
+		}
+	}
+	return 0
 }
 
 // Default returns the entry that serves when neither a route nor a peer calls for
@@ -132,29 +203,20 @@ func (p *Picker) Fixed(w Want) (uverbs.GIDEntry, error) {
 	return entry, err
 }
 
-// recall chooses from a snapshot, which spares reading a thousand entries.
-func (p *Picker) recall(s *snapshot, w Want) (uverbs.GIDEntry, bool) {
-	if p.Index != nil {
-		entry, err := p.Fixed(w)
-		return entry, err == nil
-	}
-	c, ok := best(s.table, w)
-	if !ok || !w.isLocal(c.GIDEntry) && (!slices.Contains(s.locals, w.Local) || time.Since(s.taken) > tableLifetime) {
-		return uverbs.GIDEntry{}, false
-	}
-	now, err := p.Device.GID(p.Port, c.Index)
-	return now, err == nil && now.GID == c.GID && now.Type == c.Type && now.Ifindex == c.Ifindex
-}
-
 // noGID says why best found nothing in table.
 func noGID(device string, port int, table []candidate, w Want) error {
-	entries := make([]uverbs.GIDEntry, len(table))
-	for i, c := range table {
-		entries[i] = c.GIDEntry
+	var entries []uverbs.GIDEntry
+	for _, c := range framed(table, w.RoCEv1) {
+		entries = append(entries, c.GIDEntry)
 	}
 	where := fmt.Sprintf("port %d of %s", port, device)
-	if !slices.ContainsFunc(entries, usable) {
-		return fmt.Errorf("%w: %s has no RoCE v2 entry; give its interface an IP address", uverbs.ErrNoGID, where)
+	switch {
+	case len(table) == 0:
+		return fmt.Errorf("%w: %s has none; give its interface an IP address", uverbs.ErrNoGID, where)
+	case len(entries) == 0:
+		return fmt.Errorf("%w: the peer uses RoCE v1, and %s does not", uverbs.ErrNoGID, where)
+	case w.From != uverbs.GID{} && w.reaches(w.From):
+		return fmt.Errorf("%w: %s has only %s, and not %v", uverbs.ErrNoGID, where, list(entries), w.From)
 	}
 	return fmt.Errorf("%w: the peer's GID %v is %s, and %s has only %s; give both an address of one family",
 		uverbs.ErrNoGID, w.Peer, family(w.Peer), where, list(entries))
@@ -163,11 +225,13 @@ func noGID(device string, port int, table []candidate, w Want) error {
 func list(entries []uverbs.GIDEntry) string {
 	var texts []string
 	for _, e := range entries {
-		if usable(e) {
-			texts = append(texts, fmt.Sprintf("%v (index %d)", e.GID, e.Index))
+		kind := ""
+		if e.Type == uverbs.GIDTypeRoCEv1 {
+			kind = ", RoCE v1"
 		}
+		texts = append(texts, fmt.Sprintf("%v (index %d%s)", e.GID, e.Index, kind))
 	}
-	return cmp.Or(strings.Join(texts, ", "), "no RoCE v2 entry")
+	return cmp.Or(strings.Join(texts, ", "), "no entry")
 }
 
 // FamilyError describes two GIDs that cannot talk, and is nil if they can.

@@ -9,22 +9,28 @@ import (
 	"github.com/purerdma/purerdma/uverbs"
 )
 
-// candidate is a GID table entry, and whether this network namespace has its
-// address. The table also shows the addresses of other namespaces.
+// candidate is a GID table entry. The table also shows the addresses of other
+// network namespaces.
 type candidate struct {
 	uverbs.GIDEntry
-	owned bool
+	owned    bool // this namespace has the address, so its routes and interfaces apply
+	borrowed bool // another has it, and it serves in place of ours
 }
 
-// Want is what is known when a source GID is chosen. Either field may be zero.
+// Want is what is known when a source GID is chosen. Any field may be zero.
 type Want struct {
-	// Local is the address that the route to the peer leaves from.
+	// Local is the address that the handshake travels by on this host.
 	Local netip.Addr
 	// Peer is the GID to reach.
 	Peer uverbs.GID
+	// From is the GID to send from, such as the one that a datagram came to.
+	// It overrides Picker.Index.
+	From uverbs.GID
+	// RoCEv1 asks for that framing, which does not talk to v2.
+	RoCEv1 bool
 }
 
-// isLocal reports whether e has the route's address. VLANs of one interface
+// isLocal reports whether e has the handshake's address. VLANs of one interface
 // share a link-local address, so the zone must match too.
 func (w Want) isLocal(e uverbs.GIDEntry) bool {
 	if !w.Local.IsValid() || w.Local.As16() != e.GID {
@@ -34,51 +40,114 @@ func (w Want) isLocal(e uverbs.GIDEntry) bool {
 	return err == nil && (index == 0 || e.Ifindex == 0 || index == e.Ifindex)
 }
 
-// usable rules RoCE v1 out: it is not routed, and does not talk to v2.
-func usable(e uverbs.GIDEntry) bool { return e.Type != uverbs.GIDTypeRoCEv1 }
+// peer returns the peer's IP address, if it is known.
+func (w Want) peer() netip.Addr {
+	if w.Peer == (uverbs.GID{}) {
+		return netip.Addr{}
+	}
+	return w.Peer.Addr()
+}
 
 func (w Want) reaches(gid uverbs.GID) bool {
-	return w.Peer == uverbs.GID{} || w.Peer.Addr().Is4() == gid.Addr().Is4()
+	return !w.peer().IsValid() || w.peer().Is4() == gid.Addr().Is4()
 }
 
-// model returns the address that the GID should resemble, if there is one.
-func (w Want) model() (netip.Addr, bool) {
-	if w.Peer != (uverbs.GID{}) {
-		return w.Peer.Addr(), true
+// framed returns the entries of one framing. RoCE v1 is not routed, so it serves only
+// if it is asked for, or the port has nothing else.
+func framed(table []candidate, v1 bool) []candidate {
+	isV1 := func(c candidate) bool { return c.Type == uverbs.GIDTypeRoCEv1 }
+	v1 = v1 || !slices.ContainsFunc(table, func(c candidate) bool { return !isV1(c) })
+	return slices.DeleteFunc(slices.Clone(table), func(c candidate) bool { return isV1(c) != v1 })
+}
+
+// ranked returns the entries that could serve, the best first, and equals by index.
+func ranked(table []candidate, w Want) []candidate {
+	order := slices.DeleteFunc(framed(table, w.RoCEv1), func(c candidate) bool {
+		return !w.reaches(c.GID) || w.From != uverbs.GID{} && w.From != c.GID
+	})
+	slices.SortStableFunc(order, func(a, b candidate) int { return slices.Compare(rank(b, w), rank(a, w)) })
+	return order
+}
+
+// rivals returns the leading entries of order that only a route can tell apart.
+func rivals(order []candidate) []candidate {
+	first := order[0]
+	return slices.DeleteFunc(slices.Clone(order), func(c candidate) bool {
+		return c.owned != first.owned || c.borrowed != first.borrowed || scopeOf(c.GID.Addr()) != scopeOf(first.GID.Addr())
+	})
+}
+
+// best returns the first entry whose own interface has a route to the peer: the
+// handshake's address, then the one that a socket would use, then the others by rank.
+// If none has a route it returns the first of them.
+func best(table []candidate, w Want, n network) (chosen candidate, _ way, found bool) {
+	order := ranked(table, w)
+	if len(order) == 0 {
+		return chosen, way{}, false
 	}
-	return w.Local, w.Local.IsValid() && !w.Local.IsLoopback()
-}
-
-// best returns the usable entry that ranks highest, and of equals the first.
-func best(table []candidate, w Want) (chosen candidate, found bool) {
-	var top merits
-	for _, c := range table {
-		if !usable(c.GIDEntry) || !w.reaches(c.GID) {
-			continue
-		}
-		if r := rank(c, w); !found || slices.Compare(r[:], top[:]) > 0 {
-			chosen, top, found = c, r, true
+	peer := w.peer()
+	if order = rivals(order); !order[0].owned || !peer.IsValid() {
+		return order[0], order[0].way(peer, n), true
+	}
+	if len(order) > 1 {
+		source := n.source(peer)
+		precedence := func(c candidate) int { return 2*score(w.isLocal(c.GIDEntry)) + score(c.GID.Addr() == source) }
+		slices.SortStableFunc(order, func(a, b candidate) int { return precedence(b) - precedence(a) })
+	}
+	for _, c := range order {
+		if way := c.way(peer, n); way.reach != unrouted {
+			return c, way, true
 		}
 	}
-	return chosen, found
+	return order[0], order[0].way(peer, n), true
 }
 
-// merits holds what speaks for a candidate, the weightiest first.
-type merits [7]int
+// way asks only about an address of this namespace, since an interface index means nothing in another.
+func (c candidate) way(peer netip.Addr, n network) way {
+	if !c.owned {
+		return way{reach: unknown}
+	}
+	return n.way(c.GIDEntry, peer)
+}
 
-func rank(c candidate, w Want) merits {
-	ip := c.GID.Addr()
-	model, hasModel := w.model()
+// scope orders addresses by how likely they are to be meant for RDMA. Every RoCE port has a
+// link-local GID, so only another shows that someone has set it up.
+type scope int
+
+const (
+	linkLocal scope = iota
+	loopback
+	routable
+)
+
+func scopeOf(ip netip.Addr) scope {
+	switch {
+	case ip.IsLinkLocalUnicast():
+		return linkLocal
+	case ip.IsLoopback():
+		return loopback
+	}
+	return routable
+}
+
+// rank returns what speaks for a candidate, the weightiest first. The common prefix
+// decides only where no route does: on InfiniBand, and for another namespace's addresses.
+func rank(c candidate, w Want) []int {
+	ip, model := c.GID.Addr(), w.peer()
+	inPeersScope := !model.IsValid() || scopeOf(ip) == scopeOf(model)
+	if !model.IsValid() && !w.Local.IsLoopback() {
+		model = w.Local
+	}
 	var prefix int
-	if hasModel {
+	if model.IsValid() {
 		prefix = commonPrefix(c.GID, model.As16())
 	}
-	return merits{
-		score(w.Peer == uverbs.GID{} || ip.IsLinkLocalUnicast() == model.IsLinkLocalUnicast()),
+	return []int{
+		score(inPeersScope),
 		score(w.isLocal(c.GIDEntry)),
-		score(c.owned),
-		score(!ip.IsLinkLocalUnicast()),
-		score(!hasModel || model.Is4() == ip.Is4()),
+		score(c.owned || c.borrowed),
+		int(scopeOf(ip)),
+		score(!model.IsValid() || model.Is4() == ip.Is4()),
 		score(ip.Is4()),
 		prefix,
 	}
