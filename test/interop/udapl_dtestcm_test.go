@@ -44,7 +44,7 @@ func TestDtestcmDialsGo(t *testing.T) {
 	for _, ep := range endpoints {
 		checkDisconnected(ctx, t, ep)
 	}
-	d.checkEnd(fmt.Sprintf("ALL %d CONNECTED on Client!", dtestcmConnections()), "DAPL Connection Test Complete.")
+	d.CheckEnd(fmt.Sprintf("ALL %d CONNECTED on Client!", dtestcmConnections()), "DAPL Connection Test Complete.")
 }
 
 func TestGoDialsDtestcm(t *testing.T) {
@@ -63,10 +63,10 @@ func TestGoDialsDtestcm(t *testing.T) {
 		endpoints = append(endpoints, ep)
 	}
 	// It takes any event for an established connection, so ask each QP.
-	d.await(fmt.Sprintf("ALL %d CONNECTED on Server!", dtestcmConnections()))
+	d.Await(fmt.Sprintf("ALL %d CONNECTED on Server!", dtestcmConnections()))
 	for _, ep := range endpoints {
 		require.NoError(t, ep.Probe(ctx))
 		require.NoError(t, ep.Close())
 	}
-	d.checkEnd("DAPL Connection Test Complete.")
+	d.CheckEnd("DAPL Connection Test Complete.")
 }
