@@ -10,6 +10,7 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"net/netip"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -59,6 +60,8 @@ func startService(t *testing.T, h *cmtest.Host, http2 bool) *service {
 		s.Start()
 	}
 	t.Cleanup(s.Close)
+	address := s.Listener.Addr().String()
+	s.URL = strings.TrimSuffix(s.URL, address) + cmtest.HostPort(address)
 
 	s.client = s.Client()
 	transport := s.client.Transport.(*http.Transport)

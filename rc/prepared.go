@@ -157,6 +157,9 @@ type Peer struct {
 	// KeepAliveTimeout, if positive, fails the connection when such a write is
 	// unacknowledged for that long. Otherwise it fails when the retries run out.
 	KeepAliveTimeout time.Duration
+	// Established, if set, holds those writes back while it returns false: during the
+	// handshake the peer's QP may not be ready. It must not wait or call the endpoint.
+	Established func() bool
 
 	// What the endpoint's methods of these names return. An address that is nil
 	// is replaced by one that names the QP.

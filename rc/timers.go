@@ -109,7 +109,7 @@ func (e *Endpoint) keepAlive() {
 	}
 	t := &e.timers
 	t.keepAlive.Reset(e.peer.KeepAlive)
-	if !e.q.Sends.Idle() {
+	if !e.q.Sends.Idle() || e.peer.Established != nil && !e.peer.Established() {
 		return
 	}
 	id := e.q.Sends.Posted + 1

@@ -83,7 +83,7 @@ func (h *handshake) Resolve(local cm.Offer) (_ cm.Remote, err error) {
 		Type: told.From.Type, QPN: told.From.QPN, GID: peer.gid, LID: peer.lid, MTU: told.MTU, ReadDepth: told.ReadDepth,
 	}, h.source, local)
 	// A peer that dies just after one write is found out when the next has timed out.
-	remote.KeepAlive = t.Config.KeepAlive / 2
+	remote.KeepAlive, remote.KeepAliveTimeout = t.Config.KeepAlive/2, t.Config.KeepAlive/2
 	return remote, err
 }
 

@@ -101,9 +101,9 @@ type Remote struct {
 	ReadDepth        int
 	SendPSN, RecvPSN uint32
 	PKeyIndex        uint16
-	// KeepAlive is rc.Peer's, for a transport that would not notice that the peer's
+	// These are rc.Peer's, for a transport that would not notice that the peer's
 	// host is gone.
-	KeepAlive time.Duration
+	KeepAlive, KeepAliveTimeout time.Duration
 }
 
 // Handshake is one exchange with a peer, and then the connection that it made.

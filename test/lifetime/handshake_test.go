@@ -108,7 +108,9 @@ func cutHandshake(t *testing.T, h *cmtest.Host, side cmtest.Side, transport cmte
 
 func TestEitherSideCanBeKilled(t *testing.T) {
 	cmtest.Each(t, func(t *testing.T, m cmtest.Manager) {
-		ctx, h := cmtest.Context(t), newHost(t, m)
+		ctx, link := cmtest.Context(t), device.Require(t)
+		h := m.NewHostOn(t, link, link.Addr, cmtest.Options{HandshakeTimeout: cmtest.Patience, KeepAlive: 3 * time.Second})
+		h.CacheAH(t)
 		side := cmtest.NewSide(t, h)
 		idle := h.Stats()
 		agent := m.StartAgent(t)
@@ -122,7 +124,7 @@ func TestEitherSideCanBeKilled(t *testing.T) {
 			established = append(established, line)
 		}
 		held := cmtest.Go(func() (cmtest.Line, error) {
-			return side.Call(ctx, cmtest.RC, agent.Address(cmtest.RC), []byte(cmtest.Hold))
+			return side.Call(ctx, cmtest.RC, cmtest.HostPort(agent.Address(cmtest.RC)), []byte(cmtest.Hold))
 		})
 		assert.Equal(t, cmtest.Hold, agent.ReadLine(), "the agent's word")
 		agent.Call(t, cmtest.RC, h.Address)
@@ -131,7 +133,14 @@ func TestEitherSideCanBeKilled(t *testing.T) {
 
 		agent.Kill()
 		assert.Error(t, second(held()), "the dial to a dead listener")
-		assert.Error(t, second(side.Answer(ctx, req)), "the answer to a dead dialer")
+		answering := ctx
+		if m.HandshakeQP {
+			// Only a timeout ends the wait for its confirmation.
+			var cancel context.CancelFunc
+			answering, cancel = context.WithTimeout(ctx, time.Second)
+			defer cancel()
+		}
+		assert.Error(t, second(side.Answer(answering, req)), "the answer to a dead dialer")
 		assert.NoError(t, ctx.Err())
 		for _, line := range established {
 			assert.Error(t, second(line.Read(make([]byte, 1))), "a read from a dead peer")

@@ -26,7 +26,9 @@ var handshakes = []cmtest.Transport{cmtest.RC, cmtest.UD}
 func newHost(t *testing.T, m cmtest.Manager) *cmtest.Host {
 	t.Helper()
 	link := device.Require(t)
-	return m.NewHostOn(t, link, link.Addr, patient)
+	h := m.NewHostOn(t, link, link.Addr, patient)
+	h.CacheAH(t)
+	return h
 }
 
 // echoHost accepts and echoes on every transport until the test ends.

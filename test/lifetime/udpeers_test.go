@@ -46,7 +46,7 @@ func TestClosingAUDEndpointReapsEachOfItsRecordsOnce(t *testing.T) {
 		ctx, far := t.Context(), newHost(t, m)
 		h := m.NewHostOn(t, link, link.Addr, cmtest.Options{HandshakeTimeout: cmtest.Patience, Logger: book.Logger()})
 		u, bystander := cmtest.NewSide(t, h).Datagrams, cmtest.NewSide(t, h).Datagrams
-		fds := descriptors(t)
+		fds, cached := descriptors(t), h.CacheAH(t)
 
 		greeting := func(i int) []byte { return fmt.Appendf(nil, "peer %d.", i) }
 		found, remotes := make([]*ud.Peer, others+peers), make([]*ud.Endpoint, others+peers)
@@ -68,7 +68,7 @@ func TestClosingAUDEndpointReapsEachOfItsRecordsOnce(t *testing.T) {
 		assert.Equal(t, fds, descriptors(t), "descriptors after the handshakes")
 		before := h.Stats()
 		assert.Equal(t, others+peers, before.Handshakes.Records[cr.StateConnected], "records")
-		assert.Equal(t, others+peers, before.Objects.AHs, "AHs")
+		assert.Equal(t, cached+others+peers, before.Objects.AHs, "AHs")
 		assert.Equal(t, peers, u.Stats().Peers, "peers")
 		_, charged := cmtest.Charged(t, link.Name)
 		logged := len(book.Find("record reaped"))
@@ -90,12 +90,12 @@ func TestClosingAUDEndpointReapsEachOfItsRecordsOnce(t *testing.T) {
 
 		// A send would make a lost record again, so the counts come first.
 		assert.Equal(t, fmt.Sprint(map[cr.State]int{cr.StateConnected: others}), fmt.Sprint(after.Handshakes.Records), "records left")
-		assert.Equal(t, others, after.Objects.AHs, "AHs left")
+		assert.Equal(t, cached+others, after.Objects.AHs, "AHs left")
 		for i := range others {
 			require.NoError(t, bystander.SendTo(ctx, nil, found[i].Addr))
 			require.NoError(t, second(remotes[i].RecvMessage(cmtest.Context(t), nil)))
 		}
-		assert.Equal(t, others, objects(h).AHs, "AHs after the other endpoint's sends")
+		assert.Equal(t, cached+others, objects(h).AHs, "AHs after the other endpoint's sends")
 		t.Logf("%d records reaped once each", peers)
 	})
 }

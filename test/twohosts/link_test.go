@@ -12,7 +12,7 @@ import (
 	"github.com/purerdma/purerdma/uverbs"
 )
 
-// Only scm can dial afterwards. rdma_cm's handshakes go through the kernel's
+// cma cannot dial afterwards. rdma_cm's handshakes go through the kernel's
 // QP 1, which on soft-RoCE does not recover from a lost link: Linux 6.12 leaves
 // it in the error state, and 6.1 without receives once it has failed to send.
 func TestLinkGoesDownAndComesBack(t *testing.T) {

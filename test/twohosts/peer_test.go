@@ -31,14 +31,14 @@ func openWithKeepAlive(t *testing.T, peer *rxe.Peer) cmtest.Adapter {
 func TestKilledPeerFailsBlockedCalls(t *testing.T) {
 	cmtest.Each(t, func(t *testing.T, m cmtest.Manager) {
 		peer := rxe.RequirePeer(t)
-		s, host := startServer(peer, m), openWire(t, peer, m)
+		s, host := startServer(peer, m), m.NewHostOn(t, peer.Local, peer.Local.Addr, cmtest.Options{KeepAlive: keepAlive})
 		calls := blockedCalls{}
 		calls.startReaders(t, s, host)
 		calls.startWriters(t, s, host)
 
 		start := time.Now()
 		s.Kill()
-		if m.Name == cmtest.SCM.Name {
+		if m.Name != cmtest.CMA.Name {
 			calls.checkFail(t, rc.ErrPeerLost, rc.ErrUnreachable)
 		} else {
 			// rdma_cm disconnects for a process that dies as for one that closes.
