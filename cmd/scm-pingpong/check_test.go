@@ -24,7 +24,7 @@ func TestCheckListsAndTriesEachDevice(t *testing.T) {
 		"memlock limit: ", "rdma_cm node: /dev/infiniband/rdma_cm, mode 0666, owner 0:0, accessible",
 		link.Name + ": driver rxe\n  node: /dev/infiniband/uverbs0, mode 0666", "port 1: ACTIVE, Ethernet, MTU 1024",
 		link.Addr.String() + ", RoCE v2, interface " + link.Netdev + ` \(chosen\)`,
-		"RC by scm: ok", "UD by scm: ok", "RC by cma: ok", "UD by cma: ok",
+		"RC by scm: ok", "UD by scm: ok", "RC by cma: ok", "UD by cma: ok", "RC by ucm: ok", "UD by ucm: ok",
 		"(?s)" + down.Name + ": driver rxe.*port 1: DOWN.*FAULT: port is down; bring", "\nusable: " + link.Name + "\n",
 	} {
 		p.awaits(&p.stdout, pattern)

@@ -33,6 +33,7 @@ type client struct {
 	local, remote endInfo
 	lost, late    int
 	handshakes    *histogram
+	portErrors    portErrors
 }
 
 func newClient(o *options) *client {
@@ -57,7 +58,12 @@ func runClient(ctx context.Context, o *options, stdout, stderr io.Writer) error 
 	if o.json {
 		return errors.Join(err, writeJSON(stdout, r))
 	}
-	return errors.Join(err, c.writeText(stdout, r))
+	text := c.text(r)
+	if r.Lost > 0 || len(r.PortErrors) > 0 {
+		text += fmt.Sprintf("port errors: %v\n", r.PortErrors)
+	}
+	_, writeErr := io.WriteString(stdout, text)
+	return errors.Join(err, writeErr)
 }
 
 func (c *client) runRemote(ctx context.Context, o *options) error {
@@ -71,6 +77,8 @@ func (c *client) runRemote(ctx context.Context, o *options) error {
 // run runs the plan against the server at address. The end of ctx is an interrupt.
 func (c *client) run(ctx context.Context, a manager.Adapter, address string) (err error) {
 	c.adapter, c.address = a, address
+	before := readPortErrors(a)
+	defer func() { c.portErrors = readPortErrors(a).since(before) }()
 	switch {
 	case c.plan.mode == modeUD:
 		err = c.pingDatagrams(ctx)

@@ -52,7 +52,7 @@ var flags = []flag{
 		}},
 	{"", "depth", "N", "requests in flight (default 128, fewer above 16K), or\nconnections being made at once (default 100)",
 		func(o *options, v string) error { return setNumber(&o.plan.depth, v, 1, maxDepth) }},
-	{"", "cm", "NAME", "connection manager: scm or cma (default scm)",
+	{"", "cm", "NAME", "connection manager: scm, cma or ucm (default scm)",
 		func(o *options, v string) error {
 			o.manager = strings.ToLower(v)
 			return setChoice(new(uint8), v, managerNames)
@@ -77,6 +77,7 @@ const helpHead = `Usage: scm-pingpong [flags]         wait for a client
 
 Times RDMA between two processes, and verifies every payload. The server learns
 what to do from the client; only --cm and the port must be the same on both.
+With --cm ucm, HOST may also be the GID:PORT/QPN/LID that the server prints.
 
 Flags:
 `
@@ -90,6 +91,7 @@ Examples:
   scm-pingpong db1 --ud -n 100000            time datagrams to db1 and back
   scm-pingpong db1 --op write --bw -s 64K    measure RDMA write bandwidth
   scm-pingpong db1 --connections 1000        measure the connection rate
+  scm-pingpong --cm ucm 192.0.2.1:7000/34    dial handshake QP 34, with no look-up
   scm-pingpong db1 -g 0 -p 7000              dial an echo server built on uDAPL
 
 Exit status: 0 for success, 1 for a failure, 2 for wrong usage.

@@ -167,7 +167,7 @@ func (p *instance) awaits(o *output, pattern string) string {
 // target returns the arguments by which a client reaches this server.
 func (p *instance) target() string {
 	p.t.Helper()
-	return " " + device.Require(p.t).Addr.String() + " -p " + p.awaits(&p.stderr, `listening on \S*:(\d+) `) + " "
+	return " " + device.Require(p.t).Addr.String() + " -p " + p.awaits(&p.stderr, `listening on \S*:(\d+)[ /]`) + " "
 }
 
 // decode reads standard output, which must be one JSON value.

@@ -6,14 +6,18 @@ import (
 	"github.com/purerdma/purerdma/cma"
 	"github.com/purerdma/purerdma/manager"
 	"github.com/purerdma/purerdma/scm"
+	"github.com/purerdma/purerdma/ucm"
 )
 
-var managerNames = []string{"scm", "cma"}
+var managerNames = []string{"scm", "cma", "ucm"}
 
 // open opens the device that the options name or, for a client, imply.
 func open(ctx context.Context, o *options) (manager.Adapter, error) {
-	if o.manager == "cma" {
+	switch o.manager {
+	case "cma":
 		return openWith(ctx, o, cma.Open, cma.OpenFor, &cma.Config{Port: o.devicePort, GIDIndex: o.gidIndex, Logger: o.logger})
+	case "ucm":
+		return openWith(ctx, o, ucm.Open, ucm.OpenFor, &ucm.Config{Port: o.devicePort, GIDIndex: o.gidIndex, Logger: o.logger})
 	}
 	return openWith(ctx, o, scm.Open, scm.OpenFor, &scm.Config{Port: o.devicePort, GIDIndex: o.gidIndex, Logger: o.logger})
 }

@@ -52,6 +52,27 @@ func TestOneServerServesEveryMode(t *testing.T) {
 	})
 }
 
+func TestUCMTakesTheAddressThatItsServerPrints(t *testing.T) {
+	device.OneKernel(t, "it is about the command")
+	device.CheckLeaks(t)
+	forms := map[string]string{device.Require(t).Name: `[\d.]+:\d+/\d+`}
+	if device.OnModel() {
+		forms["mlx5_1"] = `\[fe80:\S+\]:\d+/\d+/\d+` // InfiniBand
+	}
+	for name, form := range forms {
+		server := embed(t, "-p 0 --keep --cm ucm -d "+name)
+		address := server.awaits(&server.stderr, "listening on ("+form+") ")
+		for _, mode := range []string{"", "--ud"} {
+			r := embed(t, "--json -n 2 --cm ucm "+address+" "+mode).verified(2)
+			assert.Equal(t, name, r.Local.Device)
+			assert.Equal(t, address, r.Remote.Address)
+		}
+		server.interrupt()
+		server.exits(exitOK)
+	}
+	embed(t, "--json --cm ucm 192.0.2.1:7/0x22").fails("the QP number", "in decimal")
+}
+
 func TestServerRingIsReused(t *testing.T) {
 	device.Logic(t)
 	device.CheckLeaks(t)
@@ -118,7 +139,9 @@ func TestJSONKeysAreFrozen(t *testing.T) {
 	}
 	for line, want := range cases {
 		p := embed(t, "--json -d "+link.Name+" "+line).exits(exitOK)
-		assert.Equal(t, want, strings.ReplaceAll(strings.Join(keys("", decode[any](p)), " "), "devices.", ""), line)
+		object := decode[map[string]any](p)
+		delete(object, "port_errors") // the device may have repeated a packet
+		assert.Equal(t, want, strings.ReplaceAll(strings.Join(keys("", object), " "), "devices.", ""), line)
 	}
 }
 

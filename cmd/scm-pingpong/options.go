@@ -14,6 +14,7 @@ import (
 type options struct {
 	host       string
 	port       int
+	literal    string // what follows the port in ucm's literal address: "/QPN/LID"
 	manager    string
 	device     string
 	devicePort int
@@ -75,9 +76,14 @@ func (o *options) setHost(hosts []string) error {
 			return fmt.Errorf("--%s takes no host, and %q was given", name, hosts[0])
 		}
 	}
-	host, port, err := net.SplitHostPort(hosts[0])
+	hostPort, _, isLiteral := strings.Cut(hosts[0], "/")
+	if isLiteral && o.manager != "ucm" {
+		return fmt.Errorf("%q has a slash, and only --cm ucm takes the form GID:PORT/QPN/LID", hosts[0])
+	}
+	o.literal = hosts[0][len(hostPort):]
+	host, port, err := net.SplitHostPort(hostPort)
 	if err != nil {
-		host = strings.TrimSuffix(strings.TrimPrefix(hosts[0], "["), "]")
+		host = strings.TrimSuffix(strings.TrimPrefix(hostPort, "["), "]")
 	} else {
 		flagged := o.port
 		if err := setNumber(&o.port, port, 1, 65535); err != nil {
@@ -120,4 +126,4 @@ func (o *options) completePlan() error {
 }
 
 // address is where a client dials and a server listens.
-func (o *options) address() string { return net.JoinHostPort(o.host, strconv.Itoa(o.port)) }
+func (o *options) address() string { return net.JoinHostPort(o.host, strconv.Itoa(o.port)) + o.literal }

@@ -36,6 +36,8 @@ type result struct {
 	Connections float64  `json:"conns_per_sec,omitempty"`
 	Local       endInfo  `json:"local,omitzero"`
 	Remote      endInfo  `json:"remote,omitzero"`
+
+	PortErrors portErrors `json:"port_errors,omitempty"`
 }
 
 // served is a server's JSON, for one client.
@@ -109,7 +111,7 @@ func (c *client) result(manager string, err error) result {
 	r := result{
 		work: c.plan.describe(manager, done+c.lost, err), Depth: c.plan.depth, Wait: waitNames[c.plan.wait],
 		Verified: err == nil, Interrupted: c.stopping.Load(), Lost: c.lost, Late: c.late,
-		Seconds: c.elapsed.Seconds(), RTT: c.rtt.summary(), Local: c.local, Remote: c.remote,
+		Seconds: c.elapsed.Seconds(), RTT: c.rtt.summary(), Local: c.local, Remote: c.remote, PortErrors: c.portErrors,
 	}
 	if c.elapsed == 0 {
 		return r
@@ -137,9 +139,9 @@ func writeJSON[T result | served | diagnosis](w io.Writer, value T) error {
 	return encoder.Encode(value)
 }
 
-func (c *client) writeText(w io.Writer, r result) error {
+func (c *client) text(r result) string {
 	if r.Iters == 0 {
-		return nil
+		return ""
 	}
 	var b strings.Builder
 	fmt.Fprintf(&b, "%v: %d x %d bytes in %.3f s, %s\n", c.plan, r.Iters, r.Size, r.Seconds, c.outcome(r))
@@ -162,8 +164,7 @@ func (c *client) writeText(w io.Writer, r result) error {
 		bar := strings.Repeat("#", (width*band.count+shown.count-1)/shown.count)
 		fmt.Fprintf(&b, "  < %6s  %-*s %d\n", strings.Replace(band.below.String(), "µ", "u", 1), width, bar, band.count)
 	}
-	_, err := io.WriteString(w, b.String())
-	return err
+	return b.String()
 }
 
 func (c *client) outcome(r result) string {
