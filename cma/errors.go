@@ -43,6 +43,8 @@ func eventError(event *abi.CMEvent) error {
 		return routeError(errno)
 	case abi.CMConnectError:
 		return fmt.Errorf("connect: %w", errno)
+	case abi.CMMulticastError:
+		return fmt.Errorf("the join failed: %w", errno)
 	case abi.CMRejected:
 		return rejectError(event.Status, event.Conn().Private.Bytes())
 	case abi.CMUnreachable:

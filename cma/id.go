@@ -77,7 +77,7 @@ func (c *id) queryRoute() (ends abi.CMEnds, err error) {
 }
 
 // The keys of the destroyer's pool, so that a Close does not wait behind a flood.
-var plainQueue, refusalQueue = verbs.Peer{0}, verbs.Peer{1}
+var plainQueue, refusalQueue, joinQueue = verbs.Peer{0}, verbs.Peer{1}, verbs.Peer{2}
 
 // destroy queues the cm_id's destruction, once, and returns a channel that is closed
 // after it. Unless rejection is nil, the peer first gets that as private data.

@@ -33,6 +33,7 @@ type Endpoint struct {
 	conn PacketConn
 	addr atomic.Pointer[Addr] // its LID can change
 
+	groups       multicastGroups
 	stopWatching func()
 	failed       chan struct{} // closed when failure is set
 	closeOnce    sync.Once
@@ -126,7 +127,7 @@ func (e *Endpoint) build(cfg *Config) error {
 // start takes the QP from RESET to RTS, with every free receive posted, and ends
 // a repair. It takes the lock.
 func (e *Endpoint) start() error {
-	attr := uverbs.QPAttr{State: uverbs.StateInit, Port: e.host.Port, QKey: e.cfg.QKey}
+	attr := uverbs.QPAttr{State: uverbs.StateInit, Port: e.host.Port, PKeyIndex: e.host.PKeyIndex, QKey: e.cfg.QKey}
 	err := e.qp.Modify(attr, uverbs.AttrState|uverbs.AttrPKeyIndex|uverbs.AttrPort|uverbs.AttrQKey)
 	if err == nil {
 		e.q.Lane.Lock()

@@ -75,6 +75,7 @@ func (e *Endpoint) makeAH(p *peer, chooseSource func() (uverbs.GIDEntry, error))
 	if err == nil {
 		path.Port, path.GID, path.LID, path.GIDIndex = e.host.Port, p.addr.gid, p.addr.lid, source.Index
 		path.TrafficClass = cmp.Or(e.cfg.TrafficClass, path.TrafficClass)
+		path.ServiceLevel = cmp.Or(path.ServiceLevel, e.host.ServiceLevel)
 		ah, err = e.host.PD.NewAH(path)
 	}
 	if err == nil && source.Type == uverbs.GIDTypeRoCEv2 && source.GID != path.GID {

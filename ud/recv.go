@@ -93,6 +93,9 @@ func (e *Endpoint) take(r *queue.Receive, p []byte) (m Message, found bool, err 
 		}
 		const ecn = 3
 		from.gid, how.local, how.trafficClass = header.Source, header.Destination, header.TrafficClass&^ecn
+		if how.local.Addr().IsMulticast() { // no reply can come from a group
+			how.local = uverbs.GID{}
+		}
 	}
 	e.peers.noteArrival(from, how)
 	payload := buf[uverbs.GRHSize:r.Length]

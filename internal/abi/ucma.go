@@ -264,3 +264,9 @@ func (cm *CM) Reject(id CMID, privateData []byte) error {
 
 // Disconnect asks the peer to disconnect, or answers its asking.
 func (cm *CM) Disconnect(id CMID) error { return cm.ask(cmDisconnect, Bytes(&id), nil) }
+
+// JoinMulticast starts to join a group from a bound cm_id of the UDP port space. The
+// event carries key, and destroying the cm_id leaves the group.
+func (cm *CM) JoinMulticast(id CMID, key uint64, group Sockaddr) error {
+	return cm.ask(cmJoinIP, Bytes(&cmJoinReq{Key: key, Addr: group, ID: id}), Bytes(new(uint32)))
+}

@@ -22,6 +22,7 @@ const (
 	cmInitQPAttr   cmCommand = 11
 	cmGetEvent     cmCommand = 12
 	cmSetOption    cmCommand = 14
+	cmJoinIP       cmCommand = 16
 )
 
 const (
@@ -47,7 +48,7 @@ const CMUDQKey = 0x01234567
 // CMEventType is the kind of a [CMEvent].
 type CMEventType uint32
 
-// The kinds that a client without multicast can be told of.
+// The kinds that this client can be told of.
 const (
 	CMAddrResolved    CMEventType = 0
 	CMAddrError       CMEventType = 1
@@ -61,6 +62,8 @@ const (
 	CMEstablished     CMEventType = 9
 	CMDisconnected    CMEventType = 10
 	CMDeviceRemoval   CMEventType = 11
+	CMMulticastJoin   CMEventType = 12
+	CMMulticastError  CMEventType = 13
 	CMAddrChange      CMEventType = 14
 )
 
@@ -105,6 +108,12 @@ type cmResolveReq struct {
 	Source, Destination Sockaddr
 	ID                  CMID
 	TimeoutMS           uint32
+}
+
+type cmJoinReq struct {
+	Response, Key uint64
+	Addr          Sockaddr
+	ID            CMID
 }
 
 type cmOptionReq struct {

@@ -17,6 +17,7 @@ func TestCMStructsMatchTheKernel(t *testing.T) {
 		abitest.Struct[cmBareReq]("rdma_ucm_resolve_route", "id Argument=timeout_ms"),
 		abitest.Struct[cmBindReq]("rdma_ucm_bind_ip", "response addr id"),
 		abitest.Struct[cmResolveReq]("rdma_ucm_resolve_ip", "Source=src_addr Destination=dst_addr id timeout_ms"),
+		abitest.Struct[cmJoinReq]("rdma_ucm_join_ip_mcast", "response Key=uid addr id"),
 		abitest.Struct[cmOptionReq]("rdma_ucm_set_option", "Value=optval id level Name=optname Length=optlen"),
 		abitest.Struct[CMConnParam]("rdma_ucm_conn_param", `QPN=qp_num Private=private_data..private_data_len
 			responder_resources initiator_depth flow_control Retries=retry_count RNRRetries=rnr_retry_count valid`),
@@ -43,6 +44,7 @@ func TestCMStructsMatchTheKernel(t *testing.T) {
 		abitest.Const(cmInitQPAttr, "RDMA_USER_CM_CMD_INIT_QP_ATTR"),
 		abitest.Const(cmGetEvent, "RDMA_USER_CM_CMD_GET_EVENT"),
 		abitest.Const(cmSetOption, "RDMA_USER_CM_CMD_SET_OPTION"),
+		abitest.Const(cmJoinIP, "RDMA_USER_CM_CMD_JOIN_IP_MCAST"),
 		abitest.Const(cmOptionLevelID, "RDMA_OPTION_ID"),
 		abitest.Const(cmOptionTOS, "RDMA_OPTION_ID_TOS"),
 		abitest.Const(cmOptionAFOnly, "RDMA_OPTION_ID_AFONLY"),
@@ -68,6 +70,8 @@ func TestCMEventsMatchTheLibrary(t *testing.T) {
 		abitest.Const(CMEstablished, "RDMA_CM_EVENT_ESTABLISHED"),
 		abitest.Const(CMDisconnected, "RDMA_CM_EVENT_DISCONNECTED"),
 		abitest.Const(CMDeviceRemoval, "RDMA_CM_EVENT_DEVICE_REMOVAL"),
+		abitest.Const(CMMulticastJoin, "RDMA_CM_EVENT_MULTICAST_JOIN"),
+		abitest.Const(CMMulticastError, "RDMA_CM_EVENT_MULTICAST_ERROR"),
 		abitest.Const(CMAddrChange, "RDMA_CM_EVENT_ADDR_CHANGE"),
 	)
 }

@@ -8,6 +8,7 @@ import (
 
 	"github.com/purerdma/purerdma/cr"
 	"github.com/purerdma/purerdma/internal/record"
+	"github.com/purerdma/purerdma/manager"
 	"github.com/purerdma/purerdma/rc"
 	"github.com/purerdma/purerdma/ud"
 	"github.com/purerdma/purerdma/uverbs"
@@ -149,28 +150,34 @@ func abort(ep *rc.Endpoint, cause error) {
 	}
 }
 
-// withUD checks u, and runs steps with its offer and a context that also ends when
-// u is closed.
-func (a *adapter) withUD(ctx context.Context, u *ud.Endpoint, privateData []byte,
-	steps func(context.Context, Offer) (*ud.Peer, error),
-) (*ud.Peer, error) {
-	if u == nil || u.Device() != a.host.Device {
-		return nil, fmt.Errorf("the UD endpoint is not from this adapter's NewUD: %w", os.ErrInvalid)
-	}
-	a.mu.Lock()
-	open := a.children[u]
-	a.mu.Unlock()
-	if open != nil {
-		ctx, cancel := context.WithCancel(ctx)
-		defer cancel()
-		defer context.AfterFunc(open, cancel)()
-		own := u.LocalAddr()
-		peer, err := steps(ctx, Offer{UD: true, QPN: own.QPN(), QKey: own.QKey(), MTU: uverbs.MTU(u.MaxPayload()), PrivateData: privateData})
-		if err == nil || open.Err() == nil {
-			return peer, err
+// WithUD runs call as an operation of the adapter for u, which it checks. open ends
+// when u has closed, and so does call's ctx.
+func WithUD[T any](ctx context.Context, of manager.Adapter, u *ud.Endpoint,
+	call func(ctx, open context.Context, t Transport) (*T, error),
+) (*T, error) {
+	a := of.(*adapter)
+	return run(ctx, a, func(ctx context.Context) (*T, error) {
+		if u == nil || u.Device() != a.host.Device {
+			return nil, fmt.Errorf("the UD endpoint is not from this adapter's NewUD: %w", os.ErrInvalid)
 		}
-	}
-	return nil, fmt.Errorf("the UD endpoint: %w", net.ErrClosed)
+		a.mu.Lock()
+		open := a.children[u]
+		a.mu.Unlock()
+		if open != nil {
+			ctx, cancel := context.WithCancel(ctx)
+			defer cancel()
+			defer context.AfterFunc(open, cancel)()
+			if made, err := call(ctx, open, a.transport); err == nil || open.Err() == nil {
+				return made, err
+			}
+		}
+		return nil, fmt.Errorf("the UD endpoint: %w", net.ErrClosed)
+	})
+}
+
+func offerUD(u *ud.Endpoint, privateData []byte) Offer {
+	own := u.LocalAddr()
+	return Offer{UD: true, QPN: own.QPN(), QKey: own.QKey(), MTU: uverbs.MTU(u.MaxPayload()), PrivateData: privateData}
 }
 
 // connectUD makes the peer's AH, and has finish complete the handshake. From then

@@ -90,17 +90,16 @@ func (a *adapter) dialRC(ctx context.Context, prepare preparer, request Requeste
 }
 
 func (a *adapter) DialUD(ctx context.Context, u *ud.Endpoint, address string, privateData []byte) (*ud.Peer, error) {
-	peer, err := run(ctx, a, func(ctx context.Context) (*ud.Peer, error) {
-		return a.withUD(ctx, u, privateData, func(ctx context.Context, local Offer) (*ud.Peer, error) {
-			if err := checkPrivateData(privateData, a.manager.UDRequestData); err != nil {
-				return nil, err
-			}
-			h, err := a.transport.Dial(ctx, address, local)
-			if err != nil {
-				return nil, err
-			}
-			return a.connectUD(ctx, h, u, local, func(context.Context) error { return h.Confirm() })
-		})
+	peer, err := WithUD(ctx, a, u, func(ctx, _ context.Context, t Transport) (*ud.Peer, error) {
+		if err := checkPrivateData(privateData, a.manager.UDRequestData); err != nil {
+			return nil, err
+		}
+		local := offerUD(u, privateData)
+		h, err := t.Dial(ctx, address, local)
+		if err != nil {
+			return nil, err
+		}
+		return a.connectUD(ctx, h, u, local, func(context.Context) error { return h.Confirm() })
 	})
 	return peer, a.manager.describe(err, "dial ", address)
 }

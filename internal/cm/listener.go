@@ -81,7 +81,8 @@ func (r *request) accept(ctx context.Context, prepare preparer, privateData []by
 func (r *request) AcceptUD(ctx context.Context, u *ud.Endpoint, privateData []byte) (*ud.Peer, error) {
 	a := r.adapter
 	return answer(ctx, r, true, privateData, a.manager.UDReplyData, func(ctx context.Context) (*ud.Peer, error) {
-		return a.withUD(ctx, u, privateData, func(ctx context.Context, local Offer) (*ud.Peer, error) {
+		return WithUD(ctx, a, u, func(ctx, _ context.Context, _ Transport) (*ud.Peer, error) {
+			local := offerUD(u, privateData)
 			return a.connectUD(ctx, r.h, u, local, func(ctx context.Context) error { return r.h.Accept(ctx, local) })
 		})
 	})

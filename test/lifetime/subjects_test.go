@@ -5,6 +5,7 @@ import (
 	"errors"
 	"io"
 	"net"
+	"net/netip"
 	"reflect"
 	"strings"
 	"testing"
@@ -282,6 +283,13 @@ func datagramSubject(t testing.TB, h *cmtest.Host, far farEnd) subject {
 		},
 		"RecvMessage": func() error { return second(u.RecvMessage(ctx, make([]byte, 512))) },
 		"Forget":      cannotFail(func() { u.Forget(to) }),
+		"AttachMulticast": func() error {
+			detach, err := u.AttachMulticast(ud.NewAddr(netip.MustParseAddr("ff0e::71:2").As16(), 0, 0))
+			if err != nil {
+				return err
+			}
+			return detach()
+		},
 		"Adopt": func() error {
 			record, err := poller.NewRecord()
 			if err == nil {
