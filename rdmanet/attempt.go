@@ -190,7 +190,7 @@ func (a *attempt) dial(ctx context.Context, p *port, path found) (*rc.Conn, erro
 		if err != nil {
 			return nil, err
 		}
-		return renamed{h, netip.AddrPortFrom(path.Local, addrPort(h.LocalAddr()).Port()), path.addr}, nil
+		return renamed{h, withPortOf(path.Local, h.LocalAddr()), path.addr}, nil
 	})
 }
 

@@ -71,6 +71,10 @@ func addrPort(a net.Addr) netip.AddrPort {
 	return netip.AddrPortFrom(ap.Addr().Unmap(), ap.Port())
 }
 
+func withPortOf(ip netip.Addr, a net.Addr) netip.AddrPort {
+	return netip.AddrPortFrom(ip, addrPort(a).Port())
+}
+
 // streamConfig checks the sizes on every host, so that a wrong one is not taken for
 // a lack of RDMA.
 func streamConfig(readBuffer, writeBuffer int, trafficClass uint8) (*rc.StreamConfig, error) {

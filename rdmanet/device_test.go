@@ -204,15 +204,15 @@ func TestSoftDeviceCanBeDeletedAndAddedUnderAListener(t *testing.T) {
 	assert.Contains(t, openDevices(), link.Name)
 }
 
-func TestOnlyATicketReachesAListenerOnOneAddress(t *testing.T) {
+func TestOnlyADialerThatHasLookedUpGetsIn(t *testing.T) {
 	device.Logic(t)
 	begin(t)
 	ctx, link := cmtest.Context(t), device.Require(t)
 	a, err := ucm.Open(link.Name, nil)
 	require.NoError(t, err)
 	defer a.Close()
-	private := listenWith(t, Listen, "127.0.0.1:0")
-	answer, err := find(ctx, []netip.AddrPort{addrPort(private.Addr())})
+	l := listenWith(t, Listen, ":0")
+	answer, err := find(ctx, []netip.AddrPort{withPortOf(link.Addr, l.Addr())})
 	require.NoError(t, err)
 	altered := []byte(answer.Ticket)
 	altered[len(altered)-1]++
@@ -222,10 +222,10 @@ func TestOnlyATicketReachesAListenerOnOneAddress(t *testing.T) {
 		assert.Contains(t, string(rejection.PrivateData), "ticket")
 	}
 
-	public := listenWith(t, Listen, ":0")
-	c, err := a.DialStream(ctx, at(link.Addr, public), nil)
+	// Package ucm's streams work with this package's, in either role.
+	c, err := a.DialStream(ctx, at(link.Addr, l), nil)
 	require.NoError(t, err)
-	assert.Equal(t, addrPort(owned(t, c).LocalAddr()), addrPort(accept(t, public).RemoteAddr()))
+	assert.Equal(t, addrPort(owned(t, c).LocalAddr()), addrPort(accept(t, l).RemoteAddr()))
 
 	plain, err := a.ListenStream(cmtest.AnyPort(link.Addr), nil)
 	require.NoError(t, err)

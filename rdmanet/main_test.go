@@ -145,7 +145,7 @@ func wantEcho(t *testing.T, d *Dialer, address string, rdma bool) net.Conn {
 
 // at returns l's port on another IP address.
 func at(ip netip.Addr, l net.Listener) string {
-	return netip.AddrPortFrom(ip, addrPort(l.Addr()).Port()).String()
+	return withPortOf(ip, l.Addr()).String()
 }
 
 func errOf[T any](_ T, err error) error { return err }

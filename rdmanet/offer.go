@@ -63,23 +63,16 @@ func (l *listener) offerAt(local netip.Addr) (*offer, error) {
 	return o, nil
 }
 
-// Next returns the next request that the listener's address allows. A dialer of
-// package ucm has no ticket, and is known by its GID.
+// Next returns the next request that has a ticket.
 func (o *offer) Next(ctx context.Context) (cm.Handshake, error) {
-	bound := addrPort(o.l.Addr())
 	for {
 		h, err := o.UnlistedBinding.Next(ctx)
 		if err != nil {
 			return nil, err
 		}
-		from := addrPort(h.RemoteAddr())
-		local, remote, ok := o.l.key.read(h.PrivateData())
-		if !ok && bound.Addr().IsUnspecified() {
-			local, remote, ok = addrPort(h.LocalAddr()).Addr(), from.Addr(), true
-		}
-		if ok {
+		if local, remote, ok := o.l.key.read(h.PrivateData()); ok {
 			o.touch(func() {})
-			return renamed{h, netip.AddrPortFrom(local, bound.Port()), netip.AddrPortFrom(remote, from.Port())}, nil
+			return renamed{h, withPortOf(local, o.l.Addr()), withPortOf(remote, h.RemoteAddr())}, nil
 		}
 		_ = h.Reject([]byte("the request has no valid ticket")) // unless the dialer has left
 	}

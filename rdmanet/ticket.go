@@ -10,7 +10,7 @@ import (
 // A ticket is what a listener puts in a look-up's answer, and the dialer in its
 // request. It gives the listener the IP addresses that the look-up had, which GIDs
 // do not tell on InfiniBand or loopback. Only a dialer that receives at its address
-// can have one, so RemoteAddr can be trusted as far as TCP's.
+// can have one, so a firewall's rule for the UDP port decides who connects by RDMA.
 //
 // It is a signature, the listener's address in 16 bytes, and the dialer's with its zone.
 const signatureSize, addressSize = 16, 16

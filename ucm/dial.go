@@ -121,7 +121,11 @@ func (d *attempt) dialFound(ctx context.Context, addr netip.AddrPort) error {
 	bounded, cancel := context.WithDeadlineCause(ctx, d.deadline, os.ErrDeadlineExceeded)
 	defer cancel()
 	found, err := d.t.find(bounded, addr, lookup.Lifetime)
+	hasData := len(d.offer.PrivateData) > 0
 	for err == nil {
+		if !hasData {
+			d.offer.PrivateData = []byte(found.Ticket) // only a listener of package rdmanet gives one
+		}
 		if err = d.request(ctx, addrOf(found.Answer), found.Local); err != nil {
 			break
 		}

@@ -70,8 +70,8 @@ type Answer struct {
 	// QPN is the handshake QP's number, and Port the listener's port on that QP.
 	QPN  uint32
 	Port uint16
-	// Ticket is opaque to the dialer. Package rdmanet sends it back as its
-	// request's private data. It has MaxTicket bytes at most.
+	// Ticket is opaque to the dialer. Package rdmanet's listener wants it back as
+	// the request's private data. It has MaxTicket bytes at most.
 	Ticket string
 }
 
