@@ -4,8 +4,12 @@ package examples_test
 import (
 	"bufio"
 	"bytes"
+	"encoding/json"
+	"errors"
 	"fmt"
+	"io"
 	"math/rand/v2"
+	"net/http"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -17,8 +21,11 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/purerdma/purerdma/manager"
+	"github.com/purerdma/purerdma/rdmanet"
 	"github.com/purerdma/purerdma/test/fixture/cmtest"
 	"github.com/purerdma/purerdma/test/fixture/device"
+	"github.com/purerdma/purerdma/uverbs"
 )
 
 // programs has the path of each example.
@@ -32,7 +39,9 @@ func TestMain(m *testing.M) {
 }
 
 func command(t *testing.T, program string, args ...string) *exec.Cmd {
-	args = append([]string{"-d", device.Require(t).Name}, args...)
+	if program != "httpservice" { // which chooses by the route
+		args = append([]string{"-d", device.Require(t).Name}, args...)
+	}
 	return exec.CommandContext(cmtest.Context(t), programs[program], args...)
 }
 
@@ -97,8 +106,30 @@ func wantFailure(t *testing.T, cmd *exec.Cmd, message string) {
 func TestHTTPService(t *testing.T) {
 	device.Logic(t)
 	s := startServer(t, "httpservice", "serve", cmtest.AnyPort(device.Require(t).Addr))
-	wantOutput(t, command(t, "httpservice", "get", "http://"+s.address+"/hello/world"), []byte("Hello, world, over RDMA.\n"))
-	wantFailure(t, command(t, "httpservice", "get", "http://"+s.address+"/missing"), "404")
+	get := func(path string) *exec.Cmd {
+		return command(t, "httpservice", "-rdma", "get", "http://"+s.address+path)
+	}
+	wantOutput(t, get("/hello/world"), []byte("Hello, world, over RDMA.\n"))
+	wantFailure(t, get("/missing"), "404")
+
+	plain, err := http.Get("http://" + s.address + "/hello/world")
+	require.NoError(t, err)
+	text, err := io.ReadAll(plain.Body)
+	require.NoError(t, errors.Join(err, plain.Body.Close()))
+	assert.Equal(t, "Hello, world, over TCP.\n", string(text))
+
+	var vars struct {
+		Stats       rdmanet.Stats              `json:"rdmanet"`
+		Connections []manager.Connection       `json:"rdma_connections"`
+		Ports       map[string]uverbs.Counters `json:"rdma_ports"`
+	}
+	text, err = get("/debug/vars").Output()
+	require.NoError(t, errors.Join(err, json.Unmarshal(text, &vars)))
+	assert.Equal(t, []uint64{3, 1, 0}, []uint64{vars.Stats.RDMA.Accepted, vars.Stats.TCP.Accepted, vars.Stats.ConnectionsFailed})
+	assert.NotZero(t, vars.Stats.Traffic.BytesSent)
+	require.NotEmpty(t, vars.Connections)
+	assert.Equal(t, s.address, vars.Connections[0].Local)
+	assert.Contains(t, vars.Ports, device.Require(t).Name+"/1")
 	s.interrupt(t)
 }
 
