@@ -8,6 +8,7 @@ import (
 	"net"
 	"slices"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -144,7 +145,6 @@ func TestAFailedConnectionIsLoggedAndCountedOnce(t *testing.T) {
 			}, rc.ErrorCounts{Other: 1}, "not acknowledged"},
 		} {
 			t.Run(name, func(t *testing.T) {
-				device.Logic(t)
 				h, book := loggedHost(t, m)
 				a, b := h.Pair(t, &rc.Config{Linger: -1}, &rc.Config{MaxMessage: 16, RecvDepth: 1})
 				require.NoError(t, c.cause(a, b))
@@ -169,8 +169,26 @@ func TestAFailedConnectionIsLoggedAndCountedOnce(t *testing.T) {
 	})
 }
 
+// cma tells an endpoint of a crash as of a close, but a stream knows it by the missing FIN.
+func TestAKilledPeersStreamIsLoggedAndCountedOnce(t *testing.T) {
+	cmtest.EachOnce(t, func(t *testing.T, m cmtest.Manager) {
+		book, link, agent := new(cmtest.Logbook), device.Require(t), m.StartAgent(t)
+		h := m.NewHostOn(t, link, link.Addr, cmtest.Options{Logger: book.Logger(), KeepAlive: 2 * time.Second})
+		c, err := h.DialStream(cmtest.Context(t), agent.Address(cmtest.Stream), nil)
+		require.NoError(t, err)
+		require.NoError(t, cmtest.Line{ReadWriteCloser: c}.Ping())
+		agent.Kill()
+		cmtest.Eventually(t, "the failure is logged with no call", func() bool { return len(book.AtLeast(slog.LevelInfo)) > 0 })
+		_ = h.Close() // it may report the failure
+		lines := book.AtLeast(slog.LevelInfo)
+		require.Len(t, lines, 1)
+		assert.Equal(t, []string{"connection failed", c.RemoteAddr().String()}, []string{lines[0].Msg, lines[0].Remote})
+		assert.EqualValues(t, 1, h.Stats().ConnectionsFailed)
+		assert.Equal(t, rc.ErrorCounts{PeerLost: 1}, h.Stats().RC.Errors)
+	})
+}
+
 func TestAStreamThatDoesNotStartIsLoggedOnce(t *testing.T) {
-	device.Logic(t)
 	cmtest.EachOnce(t, func(t *testing.T, m cmtest.Manager) {
 		h, book := loggedHost(t, m)
 		l, err := h.ListenStream(cmtest.AnyPort(device.Require(t).Addr), nil)
