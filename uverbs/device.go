@@ -55,6 +55,7 @@ type Device struct {
 
 	completions, async *eventFile
 	events             eventQueue
+	failed             chan struct{} // closed by fail
 
 	// gate is read-held by queries and by the making of an object. Close takes
 	// it to set closed, so after that no object appears.
@@ -92,7 +93,7 @@ func Open(name string, cfg *Config) (*Device, error) {
 	if err != nil {
 		return nil, failure(c.name, "open", err)
 	}
-	d := &Device{name: c.name, driver: c.driver, route: route}
+	d := &Device{name: c.name, driver: c.driver, route: route, failed: make(chan struct{})}
 	d.events.init()
 	d.shared().Index = c.index
 	if err := d.start(fd); err != nil {

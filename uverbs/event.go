@@ -145,6 +145,7 @@ func (d *Device) fail(evidence string) {
 	if !d.shared().Fail(fmt.Errorf("the device has failed or was removed (%s): %w", evidence, sys.EIO)) {
 		return
 	}
+	close(d.failed)
 	for _, o := range d.registry.inClosingOrder() {
 		if cq, ok := o.self.(*CQ); ok {
 			cq.Wake()
@@ -157,8 +158,8 @@ func (d *Device) deliver(e Event) {
 	d.events.delivering.Lock()
 	defer d.events.delivering.Unlock()
 	for _, qp := range d.concerned(e) {
-		if qp.onEvent != nil {
-			qp.onEvent(e)
+		if onEvent := qp.onEvent.Load(); onEvent != nil {
+			(*onEvent)(e)
 		}
 	}
 	d.events.push(e)

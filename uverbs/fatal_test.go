@@ -1,6 +1,7 @@
 package uverbs_test
 
 import (
+	"errors"
 	"runtime"
 	"testing"
 	"time"
@@ -10,6 +11,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
+	"github.com/purerdma/purerdma/internal/verbs"
 	"github.com/purerdma/purerdma/test/fixture/device"
 	"github.com/purerdma/purerdma/test/fixture/model"
 	"github.com/purerdma/purerdma/uverbs"
@@ -52,5 +54,29 @@ func TestAQPChangeThatSleepsStopsNoOtherGoroutine(t *testing.T) {
 			require.NoError(r, model.Release("MODIFY_QP"))
 			require.NoError(r, <-result)
 		}
+	})
+}
+
+// An event that nobody reads keeps its QP, and so its CQs, reachable.
+func TestAClosedQPAndCQKeepNoCallback(t *testing.T) {
+	device.Logic(t)
+	onRoutes(t, func(r *rig) {
+		watched := func() (func(), weak.Pointer[[4096]byte]) {
+			buffer := new([4096]byte)
+			return func() { runtime.KeepAlive(buffer) }, weak.Make(buffer)
+		}
+		onEvent, ofQP := watched()
+		notify, ofCQ := watched()
+		e := r.newEnd(uverbs.QPConfig{Type: uverbs.RC, OnEvent: func(uverbs.Event) { onEvent() }})
+		lane := verbs.LaneOf(e.cq)
+		lane.Lock()
+		assert.True(r, lane.Notify(notify))
+		lane.Unlock()
+
+		require.NoError(r, errors.Join(e.Close(), e.cq.Close()))
+		runtime.GC()
+		assert.True(r, ofQP.Value() == nil, "the QP keeps OnEvent")
+		assert.True(r, ofCQ.Value() == nil, "the CQ keeps the function given to Notify")
+		runtime.KeepAlive(e)
 	})
 }

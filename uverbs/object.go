@@ -6,6 +6,7 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/purerdma/purerdma/internal/abi"
 	"github.com/purerdma/purerdma/internal/sys"
@@ -204,12 +205,20 @@ func (o *object) retire() {
 	r.counts[o.kind]--
 }
 
+// removalWait is how long a Close that got EIO waits for the device's removal.
+const removalWait = time.Second
+
+// destroyHandle also succeeds if the kernel has destroyed the object with the device.
+// The kernel says EIO to every command from the start of a removal, while QPs and
+// MRs still work. It ends the event files after it has destroyed those.
 func (o *object) destroyHandle() error {
 	err := o.dev.provider.Destroy(o.kind, o.handle)
-	// The kernel says EIO to every command once it has begun to remove the device,
-	// and destroys the objects itself.
 	if err == sys.EIO {
-		return nil
+		select {
+		case <-o.dev.failed:
+			return nil
+		case <-time.After(removalWait):
+		}
 	}
 	return err
 }

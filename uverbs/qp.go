@@ -72,8 +72,9 @@ type QP struct {
 	rings          provider.QP
 	sendCQ, recvCQ *CQ
 	srq            *SRQ
-	onEvent        func(Event)
 	groups         map[multicastGroup]bool // guarded by obj.control
+	// onEvent is cleared by Close, or an unread event would keep what it refers to in the heap.
+	onEvent atomic.Pointer[func(Event)]
 
 	// As last set by Modify. The kernel moves a QP to ERR without telling.
 	state, port atomic.Uint32
@@ -89,7 +90,10 @@ func (pd *PD) NewQP(cfg *QPConfig) (*QP, error) {
 	if cfg == nil || cfg.SendCQ == nil || cfg.RecvCQ == nil {
 		return nil, failure(d.name, "create QP", invalid("it needs a send CQ and a receive CQ"))
 	}
-	qp := &QP{pd: pd, kind: cfg.Type, sendCQ: cfg.SendCQ, recvCQ: cfg.RecvCQ, srq: cfg.SRQ, onEvent: cfg.OnEvent}
+	qp := &QP{pd: pd, kind: cfg.Type, sendCQ: cfg.SendCQ, recvCQ: cfg.RecvCQ, srq: cfg.SRQ}
+	if cfg.OnEvent != nil {
+		qp.onEvent.Store(new(cfg.OnEvent))
+	}
 	parents := []*object{&cfg.SendCQ.obj, &cfg.RecvCQ.obj}
 	if cfg.SRQ != nil {
 		parents = append(parents, &cfg.SRQ.obj)
@@ -183,4 +187,5 @@ func (qp *QP) destroy() error {
 func (qp *QP) release() {
 	_ = qp.path().Destroy(func() error { return nil }) // if it was abandoned
 	qp.obj.dev.numbers.CompareAndDelete(qp.number, qp)
+	qp.onEvent.Store(nil)
 }

@@ -114,6 +114,8 @@ type QP interface {
 	// Modify changes the kernel's QP. It may sleep, and has no lane lock. During
 	// a move to RESET nothing is posted.
 	Modify(*abi.QPChange) error
+	// Release frees the rings, after Detach. It may sleep, and has no lane lock.
+	Release()
 
 	// The rest need the locks of both lanes.
 
@@ -122,8 +124,8 @@ type QP interface {
 	// Reset drops the QP's completions and then empties its rings, after the
 	// move to RESET.
 	Reset()
-	// Detach drops the QP's completions and then frees its rings, once the
-	// kernel's QP is destroyed or abandoned.
+	// Detach drops the QP's completions and undoes Attach, once the kernel's QP
+	// is destroyed or abandoned. Nothing is posted after it.
 	Detach()
 }
 

@@ -10,7 +10,8 @@ import (
 
 // Lane is a completion queue with its lock and its waiters. The lock also guards
 // the work queues that complete on it, and the state of the endpoints that own
-// those. Nothing that can sleep may run under it, except a resize.
+// those. Nothing that can sleep may run under it, except the CQ's own resize and
+// destruction.
 //
 // Lock order: the lane with the lower id, the other lane of the same QP, an SRQ,
 // sleepers.mu.
@@ -83,6 +84,7 @@ func (l *Lane) Release() {
 		l.stopWatchers()
 		l.ring.Release()
 		l.ring = nil
+		l.sleepers.swapNotify(nil) // or an unread event of the CQ would keep its endpoint in the heap
 	}
 }
 

@@ -64,13 +64,18 @@ func (q *QP) Reset(command func() error) error {
 // Destroy runs command, which frees the kernel's QP, and then frees its rings.
 // No doorbell names the handle meanwhile, which the kernel may reuse at once.
 func (q *QP) Destroy(command func() error) error {
-	if q.rings == nil {
+	rings := q.rings
+	if rings == nil {
 		return nil
 	}
-	return q.paused(command, func() {
-		q.rings.Detach()
+	err := q.paused(command, func() {
+		rings.Detach()
 		q.rings, q.refusal = nil, net.ErrClosed
 	})
+	if err == nil {
+		rings.Release()
+	}
+	return err
 }
 
 func (q *QP) paused(command func() error, succeeded func()) error {

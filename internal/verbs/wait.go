@@ -144,6 +144,13 @@ type sleepers struct {
 	notify        func()
 }
 
+func (s *sleepers) swapNotify(f func()) (old func()) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	old, s.notify = s.notify, f
+	return old
+}
+
 func (l *Lane) sleep(ctx context.Context, seen uint64) {
 	s := &l.sleepers
 	s.mu.Lock()
@@ -202,10 +209,7 @@ func (l *Lane) Broadcast() {
 func (l *Lane) EventReceived() {
 	l.events.Add(1)
 	l.Wake()
-	l.sleepers.mu.Lock()
-	notify := l.sleepers.notify
-	l.sleepers.notify = nil
-	l.sleepers.mu.Unlock()
+	notify := l.sleepers.swapNotify(nil)
 	if notify != nil {
 		notify()
 	}
@@ -216,10 +220,11 @@ func (l *Lane) EventReceived() {
 // must not block or take a lane's lock. Notify returns false if a completion is
 // queued already or the lane has failed; f may be called even so. It needs the lock.
 func (l *Lane) Notify(f func()) bool {
-	l.sleepers.mu.Lock()
-	l.sleepers.notify = f
-	l.sleepers.mu.Unlock()
-	if l.Err() != nil || l.arm(WaitSleep) != nil {
+	if l.Err() != nil {
+		return false
+	}
+	l.sleepers.swapNotify(f)
+	if l.arm(WaitSleep) != nil {
 		return false
 	}
 	word, _ := l.ring.Watch()

@@ -150,6 +150,9 @@ func (q *qp) Reset() {
 func (q *qp) Detach() {
 	q.sends.detach(q)
 	q.recvs.detach(q)
+}
+
+func (q *qp) Release() {
 	q.putRegister()
 	q.ctx.free(q.memory)
 	// Queues of no depth refuse every post.

@@ -138,21 +138,20 @@ func (*qp) Attach() {}
 
 // Reset reads the indices again: the kernel empties the rings without zeroing them.
 func (q *qp) Reset() {
-	q.forgetCompletions()
+	q.Detach()
 	q.send.resync()
 	q.recv.resync()
 }
 
 func (q *qp) Detach() {
-	q.forgetCompletions()
-	q.send.close()
-	q.recv.close()
-	q.doorbell.Release()
-}
-
-func (q *qp) forgetCompletions() {
 	q.sends.forget(q.number)
 	if q.recvs != q.sends {
 		q.recvs.forget(q.number)
 	}
+}
+
+func (q *qp) Release() {
+	q.send.close()
+	q.recv.close()
+	q.doorbell.Release()
 }
