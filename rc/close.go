@@ -27,8 +27,8 @@ func (e *Endpoint) markEnded(failure error) bool {
 		return false
 	}
 	e.up, e.ended, e.failure = false, true, failure
-	e.timers.stop()
-	e.q.Lane.Broadcast()
+	e.stopTimers()
+	e.changed()
 	return true
 }
 
@@ -68,7 +68,7 @@ func (e *Endpoint) stopQP(explain func() error) {
 			failure := explain()
 			e.q.Lane.Lock()
 			e.failure = failure
-			e.q.Lane.Broadcast()
+			e.changed()
 			e.q.Lane.Unlock()
 		}
 		verbs.Workers.Go(e.peer.Path.GID, func() { e.destroyQP(false) })
@@ -81,7 +81,7 @@ func (e *Endpoint) destroyQP(clean bool) {
 	e.q.Lane.Lock()
 	e.sendsReturned, e.receivesReturned = math.MaxUint64, math.MaxUint64
 	cause := e.cause()
-	e.q.Lane.Broadcast()
+	e.changed()
 	e.q.Lane.Unlock()
 	if e.peer.OnEnd != nil {
 		e.peer.OnEnd(clean)
@@ -165,7 +165,7 @@ func (e *Endpoint) NotifyPeerGone(cause error) {
 		e.progress()
 		if !e.ended {
 			e.timers.grace = time.AfterFunc(ackGrace, func() { e.fail(gone) })
-			e.q.Lane.Broadcast()
+			e.changed()
 		}
 	}()
 }
@@ -219,7 +219,7 @@ func (e *Endpoint) linger() {
 		e.stream.closing()
 	}
 	e.up, e.closing = false, true
-	e.q.Lane.Broadcast()
+	e.changed()
 	settled := func() bool { return e.ended || e.disconnectErr != nil || e.q.Sends.Idle() }
 	if !settled() && e.cfg.Linger > 0 {
 		ctx, cancel := context.WithTimeout(context.Background(), e.cfg.Linger)

@@ -27,6 +27,9 @@ type Config struct {
 	// ReadDepth is how many reads and atomics each side may have at the other
 	// at once, if the peer agrees. The default is 16, or the device's limit.
 	ReadDepth int
+	// MaxParts is how many parts a Buffer from [Join] may have in one operation.
+	// The default is 8, or the device's limit.
+	MaxParts int
 	// MTU caps the packet size. The default is the port's.
 	MTU uverbs.MTU
 
@@ -71,6 +74,7 @@ func (cfg *Config) withDefaults(dev uverbs.DeviceAttr, port uverbs.PortAttr) (Co
 	c.SendDepth = cmp.Or(c.SendDepth, 15)
 	c.RecvDepth = cmp.Or(c.RecvDepth, 15)
 	c.ReadDepth = cmp.Or(c.ReadDepth, min(16, maxReads))
+	c.MaxParts = cmp.Or(c.MaxParts, min(8, dev.MaxSGE))
 	c.MTU = cmp.Or(c.MTU, port.ActiveMTU)
 	c.AckTimeout = cmp.Or(c.AckTimeout, time.Second)
 	c.ProbeTimeout = cmp.Or(c.ProbeTimeout, 5*time.Second)
@@ -82,12 +86,21 @@ func (cfg *Config) withDefaults(dev uverbs.DeviceAttr, port uverbs.PortAttr) (Co
 		queue.InRange("SendDepth", c.SendDepth, 1, maxDepth),
 		queue.InRange("RecvDepth", c.RecvDepth, 1, maxDepth),
 		queue.InRange("ReadDepth", c.ReadDepth, 0, maxReads),
+		queue.InRange("MaxParts", c.MaxParts, 1, dev.MaxSGE),
 		queue.InRange("Wait", c.Wait, uverbs.WaitAuto, uverbs.WaitSleep),
 		queue.CheckMTU(c.MTU),
 		queue.InRange("AckTimeout", c.AckTimeout, time.Microsecond, time.Hour),
 	)
 	c.MTU = min(c.MTU, port.ActiveMTU)
 	return c, err
+}
+
+func (cfg *Config) qpCaps(inline int) uverbs.QPCaps {
+	caps := uverbs.QPCaps{SendDepth: cfg.SendDepth, RecvDepth: cfg.RecvDepth, SendSGEs: cfg.MaxParts, Inline: inline}
+	if cfg.UserReceives {
+		caps.RecvSGEs = cfg.MaxParts
+	}
+	return caps
 }
 
 // timeoutCode returns the least n for which 4.096 µs << n reaches d.

@@ -45,7 +45,7 @@ func (c *Conn) writeBorrowed(w io.Writer, piece []byte) (n int, err error) {
 		c.lent = false
 		c.flow.Consume(n)
 		c.returnCredits()
-		c.e.q.Lane.Broadcast()
+		c.e.changed()
 	}()
 	n, err = w.Write(piece)
 	n = min(max(n, 0), len(piece))

@@ -31,8 +31,10 @@
 // When a call returns, the device no longer touches the buffer that it was
 // given. Send and Recv copy, so cancelling them is harmless. An operation on a
 // [Buffer], and an atomic, cannot be recalled once it is posted: cancelling it
-// then breaks the connection before the call returns. Only [Endpoint.Post] and
-// [Endpoint.PostRecv] keep buffers after they return, and say until when.
+// then breaks the connection before the call returns. Only [Endpoint.Post],
+// [Endpoint.TryPost] and [Endpoint.PostRecv] keep buffers after they return. To be able
+// to give an operation up and keep the connection, post it: its [Ticket] tells when
+// the buffer is free.
 //
 // # Failure
 //

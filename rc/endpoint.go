@@ -56,11 +56,14 @@ type Endpoint struct {
 	sizes     sizeCheck
 	cells     cells
 	batch     []provider.Send // reused by Post
+	sges      []provider.SGE  // of the joined buffers that are about to be posted
 	buffers   []Buffer        // those of q.Receives, with UserReceives
 	recvInto  bool            // the one receive that is posted is a RecvInto's
 	streaming bool            // the hellos are through, and only the stream may post and receive
 	timers    timers
 	counters  counters
+	signals   signals
+	watcher   *watcher
 	owned     map[*registration]bool // closed with the endpoint
 }
 
@@ -151,6 +154,7 @@ func (e *Endpoint) progress() {
 	} else if e.disconnectErr != nil && e.q.Sends.Idle() {
 		e.end(e.disconnectErr)
 	}
+	e.signalTickets()
 }
 
 // report returns the failure, for a caller.

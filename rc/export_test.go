@@ -46,3 +46,6 @@ func (e *Endpoint) Sleepers() int { return verbs.LaneOf(e.cq).Sleepers() }
 
 // QueryQP returns the QP's attributes.
 func (e *Endpoint) QueryQP() (uverbs.QPAttr, error) { return e.qp.Query() }
+
+// PD returns the endpoint's protection domain.
+func (e *Endpoint) PD() *uverbs.PD { return e.pd }

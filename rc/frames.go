@@ -48,7 +48,7 @@ func (c *Conn) returnCredits() {
 
 func (c *Conn) sendFIN() {
 	frame := c.flow.SendFIN()
-	c.e.q.Lane.Broadcast() // for a Write that is waiting
+	c.e.changed() // for a Write that is waiting
 	if c.e.up {
 		c.e.postUnreported(request(frame))
 	}

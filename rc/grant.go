@@ -56,10 +56,19 @@ func (a Access) verbs() (v uverbs.Access) {
 
 // Grant is memory that is open to peers, under a key of its own that the device
 // enforces. The same bytes may be in several Grants and Regions, each of which
-// counts against RLIMIT_MEMLOCK. It is safe for concurrent use.
+// counts against RLIMIT_MEMLOCK; [Endpoint.ShareRegion] and [Grant.Buffer] avoid
+// that. It is safe for concurrent use.
 type Grant struct {
 	registration
 	access Access
+	key    uint32
+	memory *Region
+}
+
+func newGrant(pd *uverbs.PD, mr *uverbs.MR, access Access) *Grant {
+	g := &Grant{registration: newRegistration(mr), access: access, key: mr.RKey()}
+	g.memory = &Region{registration: registration{mr: mr, closed: g.closed}, pd: pd, writable: access != RemoteRead}
+	return g
 }
 
 // Share opens buf, a slice or a mapping of the caller's own, to the peer of any
@@ -74,7 +83,19 @@ func Share(pd *uverbs.PD, buf []byte, access Access) (*Grant, error) {
 	if err != nil {
 		return nil, opError("share", err)
 	}
-	return &Grant{newRegistration(mr), access}, nil
+	return newGrant(pd, mr, access), nil
+}
+
+// ShareDMABuf is [Share] for the memory that [RegisterDMABuf] takes.
+func ShareDMABuf(pd *uverbs.PD, fd int, offset uint64, length int, access Access) (*Grant, error) {
+	if err := access.check(); err != nil {
+		return nil, opError("share", err)
+	}
+	mr, err := registerDMABuf(pd, fd, offset, length, access.verbs())
+	if err != nil {
+		return nil, opError("share", err)
+	}
+	return newGrant(pd, mr, access), nil
 }
 
 // Share is [Share] on the endpoint's PD, for a Grant that is revoked when the
@@ -91,9 +112,13 @@ func (e *Endpoint) Share(buf []byte, access Access) (g *Grant, err error) {
 
 // Remote returns the handle to give the peer.
 func (g *Grant) Remote() Remote {
-	return Remote{addr: g.mr.Addr(), length: len(g.mr.Bytes()), key: g.mr.RKey(), access: g.access}
+	return Remote{addr: g.memory.mr.Addr(), length: g.memory.mr.Len(), key: g.key, access: g.access}
 }
 
-// Revoke closes and unpins the memory, which the device then no longer touches.
+// Buffer returns the shared memory for this side's own operations, which so need
+// no Region. If it was registered for RemoteRead alone, it is read-only here too.
+func (g *Grant) Buffer() Buffer { return g.memory.Buffer() }
+
+// Revoke closes the memory to peers and, unless a Region holds it, unpins it.
 // A peer that still uses the handle loses its connection. It is idempotent.
 func (g *Grant) Revoke() error { return opError("revoke", g.close()) }

@@ -111,7 +111,7 @@ func (e *Endpoint) atomic(ctx context.Context, op Op) (old uint64, err error) {
 		return 0, err // the connection has ended, and needs no cell again
 	}
 	if ^e.cells.busy == 0 {
-		e.q.Lane.Broadcast()
+		e.changed()
 	}
 	e.cells.busy &^= 1 << cell
 	return binary.NativeEndian.Uint64(e.cells.At(sge)), nil

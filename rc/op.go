@@ -71,7 +71,7 @@ func (op *Op) incoming() bool { return op.kind == provider.OpRead || op.isAtomic
 
 // check refuses what would otherwise fail the connection, or hang it. It needs no lock.
 func (e *Endpoint) check(op *Op) error {
-	if err := op.local.usable(e.pd, op.incoming()); err != nil {
+	if err := e.checkBuffer(op.local, op.incoming()); err != nil {
 		return err
 	}
 	switch {
@@ -87,6 +87,8 @@ func (e *Endpoint) check(op *Op) error {
 		return op.remote.allows(RemoteRead, op.offset, op.local.length)
 	case op.local.length != cellSize:
 		return fmt.Errorf("an atomic's old value needs 8 bytes, not %d: %w", op.local.length, os.ErrInvalid)
+	case op.local.isJoined():
+		return fmt.Errorf("an atomic's old value needs a buffer that is not from Join: %w", os.ErrInvalid)
 	case !e.caps.Ops.Has(op.kind):
 		return fmt.Errorf("%s has no atomics: %w", e.pd.Device().Name(), errors.ErrUnsupported)
 	case (op.remote.addr+uint64(op.offset))%cellSize != 0:
@@ -104,10 +106,17 @@ func (e *Endpoint) enterOp(r *provider.Send, op *Op) *sendNote {
 	} else if op.hasImm {
 		r.Op = provider.OpSendImm
 	}
+	if op.local.isJoined() {
+		note := e.enter(r, provider.SGE{})
+		r.SGEs, note.length = e.joinedSGEs(op.local), uint32(op.local.length)
+		e.counters.posted[r.Op].bytes += uint64(note.length)
+		return note
+	}
 	// Inline data is copied now, but a fenced operation may be waiting for its data.
 	if op.local.length <= e.q.Sends.Inline && !op.incoming() && op.flags&provider.SendFenced == 0 {
-		r.Inline = op.local.Bytes()
-		return e.enter(r, provider.SGE{})
+		if r.Inline = op.local.Bytes(); r.Inline != nil { // else the CPU must not touch it
+			return e.enter(r, provider.SGE{})
+		}
 	}
 	note := e.enter(r, op.local.sge())
 	if op.local.region != nil {
@@ -116,11 +125,14 @@ func (e *Endpoint) enterOp(r *provider.Send, op *Op) *sendNote {
 	return note
 }
 
-// Ticket stands for the operations of one [Endpoint.Post], and all before them.
-// The zero Ticket stands for none.
-type Ticket struct {
-	e    *Endpoint
-	last uint64
+// checkAll checks the first n operations. It needs no lock.
+func (e *Endpoint) checkAll(ops []Op, n int) error {
+	for i := range n {
+		if err := e.check(&ops[i]); err != nil {
+			return opError("post", fmt.Errorf("operation %d of %d: %w", i+1, len(ops), e.refuse(err)))
+		}
+	}
+	return nil
 }
 
 // Post starts the operations, in order and with one doorbell if they fit the
@@ -128,13 +140,10 @@ type Ticket struct {
 // it posts none. Cancelling it when only some are posted breaks the connection.
 //
 // After an error the buffers are the caller's. Otherwise the device owns them
-// until [Endpoint.Wait] on this ticket or a later one has returned something
-// other than its context's error, or Close has returned.
+// until the [Ticket] is finished, or Close has returned.
 func (e *Endpoint) Post(ctx context.Context, ops ...Op) (Ticket, error) {
-	for i := range ops {
-		if err := e.check(&ops[i]); err != nil {
-			return Ticket{}, opError("post", fmt.Errorf("operation %d of %d: %w", i+1, len(ops), e.refuse(err)))
-		}
+	if err := e.checkAll(ops, len(ops)); err != nil {
+		return Ticket{}, err
 	}
 	if len(ops) == 0 {
 		return Ticket{e: e}, nil
@@ -167,30 +176,46 @@ func (e *Endpoint) postOps(ctx context.Context, ops []Op) (last uint64, err erro
 			return last, err
 		}
 		n := min(len(ops)-next, q.Room())
-		if len(e.batch) < n {
-			e.batch = make([]provider.Send, min(2*n, q.Depth))
-		}
-		batch := e.batch[:n]
-		for i := range batch {
-			note := e.enterOp(&batch[i], &ops[next])
-			next++
-			note.position, note.batchSize = uint32(next), uint32(len(ops))
-		}
-		last, err = q.Posted, e.post(batch)
-		for i := range batch {
-			batch[i].Inline = nil // or it would keep a closed Region's memory in the heap
-		}
+		err = e.postBatch(ops, next, n)
+		last, next = q.Posted, next+n
 	}
 	return last, err
 }
 
-// Wait waits until the ticket's operations have completed. Cancelling it is
-// harmless, and leaves their buffers with the device.
-func (e *Endpoint) Wait(ctx context.Context, t Ticket) error {
-	if t.e != e && t.e != nil {
-		return opError("wait", fmt.Errorf("the ticket is another endpoint's: %w", os.ErrInvalid))
+// postBatch posts n operations from first on, for which there is room.
+func (e *Endpoint) postBatch(ops []Op, first, n int) error {
+	if len(e.batch) < n {
+		e.batch = make([]provider.Send, min(2*n, e.q.Sends.Depth))
+	}
+	batch := e.batch[:n]
+	for i := range batch {
+		note := e.enterOp(&batch[i], &ops[first+i])
+		note.position, note.batchSize = uint32(first+i+1), uint32(len(ops))
+	}
+	err := e.post(batch)
+	for i := range batch {
+		batch[i].Inline = nil // or it would keep a closed Region's memory in the heap
+	}
+	return err
+}
+
+// TryPost is [Endpoint.Post] that does not wait for room. It posts the first n
+// operations, as many as fit, and none while a blocked call is waiting for room.
+// The ticket stands for those and all before them, also if n is zero, so there is
+// room again when it is finished. With an error, n is zero.
+func (e *Endpoint) TryPost(ops ...Op) (n int, t Ticket, err error) {
+	n = min(len(ops), e.cfg.SendDepth)
+	if err := e.checkAll(ops, n); err != nil {
+		return 0, t, err
 	}
 	e.q.Lane.Lock()
 	defer e.q.Lane.Unlock()
-	return opError("wait", e.awaitSend(ctx, t.last))
+	room, err := e.roomNow()
+	if n = min(n, room); n > 0 {
+		err = e.postBatch(ops, 0, n)
+	}
+	if err != nil {
+		return 0, t, opError("post", err)
+	}
+	return n, Ticket{e, e.q.Sends.Posted}, nil
 }

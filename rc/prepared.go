@@ -69,7 +69,7 @@ func (e *Endpoint) build(cfg *Config) error {
 	e.q.Lane, e.q.Wait = verbs.LaneOf(e.cq), verbs.WaitMode(e.cfg.Wait)
 	e.qp, err = e.pd.NewQP(&uverbs.QPConfig{
 		Type: uverbs.RC, SendCQ: e.cq, RecvCQ: e.cq, OnEvent: e.onEvent,
-		Caps: uverbs.QPCaps{SendDepth: e.cfg.SendDepth, RecvDepth: e.cfg.RecvDepth, Inline: e.caps.Inline},
+		Caps: e.cfg.qpCaps(e.caps.Inline),
 	})
 	if err != nil {
 		return err

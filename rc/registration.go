@@ -1,6 +1,7 @@
 package rc
 
 import (
+	"errors"
 	"fmt"
 	"net"
 	"os"
@@ -9,24 +10,32 @@ import (
 	"github.com/purerdma/purerdma/uverbs"
 )
 
-// registration is the MR behind a Region or a Grant.
+// registration is the MR or the window behind a Region or a Grant.
 type registration struct {
-	mr    *uverbs.MR
-	owner *Endpoint // nil if it was made on a bare PD
+	mr     *uverbs.MR
+	window *uverbs.MW // in the place of mr
+	// windows are those on mr, or those among which window is.
+	windows *windows
+	// owner is nil if it was made on a bare PD.
+	owner atomic.Pointer[Endpoint]
 	// closed is allocated apart, so that a sendNote keeps no registered memory in the heap.
 	closed *atomic.Bool
 }
 
 func newRegistration(mr *uverbs.MR) registration {
-	return registration{mr: mr, closed: new(atomic.Bool)}
+	return registration{mr: mr, windows: new(windows), closed: new(atomic.Bool)}
 }
 
-func (r *registration) close() error {
+func (r *registration) close() (err error) {
 	r.closed.Store(true)
-	// The owner forgets it only afterwards, so that the owner's Close waits
-	// for this one before it frees the PD.
-	err := r.mr.Close()
-	if e := r.owner; e != nil && err == nil {
+	if r.window != nil {
+		err = r.closeWindow()
+	} else {
+		err = errors.Join(r.windows.closeAll(), r.mr.Close())
+	}
+	// The owner forgets it only now, so that the owner's Close waits for this
+	// one before it frees the PD.
+	if e := r.owner.Load(); e != nil && err == nil {
 		e.q.Lane.Lock()
 		delete(e.owned, r)
 		e.q.Lane.Unlock()
@@ -49,7 +58,7 @@ func (e *Endpoint) own(build func() (*registration, error)) error {
 	if err != nil {
 		return err
 	}
-	r.owner = e
+	r.owner.Store(e)
 	e.q.Lane.Lock()
 	defer e.q.Lane.Unlock()
 	if e.owned == nil {
@@ -64,6 +73,15 @@ func register(pd *uverbs.PD, buf []byte, access uverbs.Access) (*uverbs.MR, erro
 		return nil, fmt.Errorf("no PD: %w", os.ErrInvalid)
 	}
 	return pd.Register(buf, access)
+}
+
+// registerDMABuf gives the memory the address of its offset, which tells the peer
+// nothing of this process.
+func registerDMABuf(pd *uverbs.PD, fd int, offset uint64, length int, access uverbs.Access) (*uverbs.MR, error) {
+	if pd == nil {
+		return nil, fmt.Errorf("no PD: %w", os.ErrInvalid)
+	}
+	return pd.RegisterDMABuf(fd, offset, length, offset, access)
 }
 
 // checkSlice refuses a stretch that is not within size bytes.

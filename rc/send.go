@@ -28,10 +28,33 @@ func (e *Endpoint) SendImm(ctx context.Context, p []byte, imm uint32) error {
 	return opError("send", e.send(ctx, p, provider.OpSendImm, imm))
 }
 
+// TrySend is [Endpoint.Send] that never waits: neither for room, in which case it
+// sends nothing and returns false, nor for the acknowledgement of a long message.
+func (e *Endpoint) TrySend(p []byte) (sent bool, err error) {
+	if len(p) > e.cfg.MaxMessage {
+		return false, opError("send", e.tooLarge(p))
+	}
+	e.q.Lane.Lock()
+	defer e.q.Lane.Unlock()
+	room, err := e.roomNow()
+	if room == 0 || !e.q.Sends.CanCopy(len(p)) {
+		return false, opError("send", err)
+	}
+	r := [1]provider.Send{{Op: provider.OpSend, Inline: p}}
+	e.enter(&r[0], provider.SGE{})
+	err = e.post(r[:])
+	return err == nil, opError("send", err)
+}
+
+// tooLarge needs no lock.
+func (e *Endpoint) tooLarge(p []byte) error {
+	return e.refuse(fmt.Errorf("%w: it has %d bytes, and Config.MaxMessage is %d", ErrTooLarge, len(p), e.cfg.MaxMessage))
+}
+
 // send takes the lock.
 func (e *Endpoint) send(ctx context.Context, p []byte, op provider.Op, imm uint32) error {
 	if len(p) > e.cfg.MaxMessage {
-		return e.refuse(fmt.Errorf("%w: it has %d bytes, and Config.MaxMessage is %d", ErrTooLarge, len(p), e.cfg.MaxMessage))
+		return e.tooLarge(p)
 	}
 	if err := ctx.Err(); err != nil {
 		return err
@@ -87,6 +110,22 @@ func (e *Endpoint) awaitAck(ctx context.Context, id uint64, length int) error {
 	return nil
 }
 
+// roomNow returns how many requests a caller that does not wait may enter, or why
+// none can be posted any more.
+func (e *Endpoint) roomNow() (int, error) {
+	e.progress()
+	e.awaitFailure()
+	switch {
+	case e.streaming:
+		return 0, errStreaming
+	case !e.up:
+		return 0, cmp.Or(e.sendErr(), e.disconnectErr)
+	case !e.q.Senders.Empty():
+		return 0, nil
+	}
+	return e.q.Sends.Room(), nil
+}
+
 // awaitRoom returns when the caller may enter so many requests, of which one has
 // copied bytes that are not registered.
 func (e *Endpoint) awaitRoom(ctx context.Context, requests, copied int) error {
@@ -121,6 +160,7 @@ func (e *Endpoint) enter(r *provider.Send, sge provider.SGE) *sendNote {
 // failure ends the connection, and counts as reported.
 func (e *Endpoint) post(requests []provider.Send) error {
 	requests[len(requests)-1].Flags |= provider.SendSignaled
+	e.sges = e.sges[:0]
 	if err := e.q.QP.PostSend(requests); err != nil {
 		e.end(err)
 		return e.report()
@@ -138,12 +178,9 @@ func (e *Endpoint) postUnreported(r provider.Send) {
 	}
 }
 
-// awaitSend waits until request id has completed, or the connection has ended
-// and the device has given the request back.
+// awaitSend waits until request id is finished.
 func (e *Endpoint) awaitSend(ctx context.Context, id uint64) error {
-	err := e.await(ctx, nil, func() bool {
-		return e.q.Sends.Completed >= id || e.failure != nil && e.sendsReturned >= id
-	})
+	err := e.await(ctx, nil, func() bool { return e.finished(id) })
 	if err == nil && e.q.Sends.Completed < id {
 		return e.report()
 	}

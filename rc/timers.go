@@ -9,9 +9,6 @@ import (
 	"github.com/purerdma/purerdma/uverbs"
 )
 
-// watchDelay is how long a completion can wait for a caller before watch polls it.
-const watchDelay = 250 * time.Millisecond
-
 // The RNR timer is how long the peer waits before it sends again to this side
 // when that had no free receive. Each try resends all that the peer has in flight.
 const (
@@ -21,35 +18,39 @@ const (
 
 // timers is what an endpoint does without a caller.
 type timers struct {
-	watch, keepAlive, keepAliveTimeout, grace *time.Timer
+	keepAlive, keepAliveTimeout, grace *time.Timer
 
 	keepAliveID uint64 // the last write that keepAlive has posted
 
 	// starved says that watch last found no free receive, when so many had been posted.
 	starved      bool
 	postedBefore uint64
+	checked      time.Time
 	longRNR      bool // the QP has longRNRTimer, or is about to
 	settingRNR   bool // applyRNR is queued or running
 }
 
 func (e *Endpoint) startTimers() {
-	e.timers.watch = time.AfterFunc(watchDelay, e.watch)
+	e.watcher = new(watcher)
+	e.watcher.start(e.watch)
 	if e.peer.KeepAlive > 0 {
 		e.timers.keepAlive = time.AfterFunc(e.peer.KeepAlive, e.keepAlive)
 	}
 }
 
-func (t *timers) stop() {
-	for _, timer := range [...]*time.Timer{t.watch, t.keepAlive, t.keepAliveTimeout, t.grace} {
+func (e *Endpoint) stopTimers() {
+	if e.watcher != nil {
+		e.watcher.timer.Stop()
+	}
+	t := &e.timers
+	for _, timer := range [...]*time.Timer{t.keepAlive, t.keepAliveTimeout, t.grace} {
 		if timer != nil {
 			timer.Stop()
 		}
 	}
 }
 
-// watch polls the CQ a while after a completion, so that a failure ends the
-// connection although no call is made. It then leaves the CQ armed, and does not
-// run on an idle endpoint. It takes the lock.
+// watch is the poll of the endpoint's own watcher. It takes the lock.
 //
 // It also lengthens the RNR timer if it twice finds no free receive, and the
 // messages that wait would last the reader for watchDelay. postReceives shortens
@@ -63,13 +64,17 @@ func (e *Endpoint) watch() {
 	}
 	t, q := &e.timers, &e.q.Receives
 	starved := !t.longRNR && !e.hasFreeReceive()
-	if starved && t.starved && q.Posted-t.postedBefore <= q.Completed-q.Taken {
-		e.setLongRNR(true)
+	if now := time.Now(); !starved || now.Sub(t.checked) >= watchDelay {
+		if starved && t.starved && q.Posted-t.postedBefore <= q.Completed-q.Taken {
+			e.setLongRNR(true)
+		}
+		t.starved, t.postedBefore, t.checked = starved, q.Posted, now
 	}
-	t.starved, t.postedBefore = starved, q.Posted
-	again := func() { t.watch.Reset(watchDelay) }
-	if starved || !e.q.Lane.Notify(again) {
-		again()
+	if starved {
+		e.watcher.timer.Reset(watchDelay)
+	}
+	if !starved || len(e.signals.tickets) > 0 {
+		e.watcher.arm(e.q.Lane)
 	}
 }
 

@@ -34,11 +34,16 @@ func (e *Endpoint) postUserReceive(buf Buffer) error {
 	case int(q.Added-q.Taken) == len(e.buffers):
 		return uverbs.ErrQueueFull
 	}
-	if err := buf.usable(e.pd, true); err != nil {
+	if err := e.checkBuffer(buf, true); err != nil {
 		return err
 	}
 	e.buffers[q.Added%uint64(len(e.buffers))] = buf
-	q.Add(buf.sge())
+	if !buf.isJoined() {
+		q.Add(buf.sge())
+	} else if err := q.PostScatter(e.q.QP, e.joinedSGEs(buf)); err != nil {
+		e.end(err)
+	}
+	e.sges = e.sges[:0]
 	e.postReceives()
 	if e.ended {
 		return e.report()

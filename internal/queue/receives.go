@@ -83,6 +83,18 @@ func (q *Receives) Post(qp *verbs.QP) error {
 	return nil
 }
 
+// PostScatter adds and posts one receive of several buffers, which At then shows as
+// one with their length. All that were added before must have been posted.
+func (q *Receives) PostScatter(qp *verbs.QP, sges []provider.SGE) error {
+	var whole provider.SGE
+	for _, sge := range sges {
+		whole.Length += sge.Length
+	}
+	q.Add(whole)
+	q.Posted++
+	return qp.PostRecv([]provider.Recv{{ID: ReceiveID, SGEs: sges}})
+}
+
 func (q *Receives) post(qp *verbs.QP, batch []provider.Recv) error {
 	for i := range batch {
 		sges := q.At(q.Posted + uint64(i)).SGE[:]
