@@ -7,9 +7,7 @@ import (
 	"net"
 	"time"
 
-	"github.com/purerdma/purerdma/internal/cm"
 	"github.com/purerdma/purerdma/internal/cm/route"
-	"github.com/purerdma/purerdma/internal/dcm"
 	"github.com/purerdma/purerdma/internal/exchange"
 	"github.com/purerdma/purerdma/internal/sys"
 	"github.com/purerdma/purerdma/internal/verbs"
@@ -170,21 +168,13 @@ func (q *handshakeQP) newAH(key hostKey) (*uverbs.AH, error) {
 	if err != nil {
 		return nil, err
 	}
-	remote, err := q.host.Remote(dcm.Message{GID: key.Remote, LID: key.lid}, source, cm.Offer{UD: true})
-	if err != nil {
-		return nil, err
-	}
-	remote.Path.Port = q.host.Port
-	return q.host.PD.NewAH(remote.Path)
+	return q.host.PD.NewAH(uverbs.Path{Port: q.host.Port, GID: key.Remote, LID: key.lid, GIDIndex: source.Index})
 }
 
 // source returns the local end of via. On RoCE a peer takes an answer only from
 // the address that it has sent to.
 func (q *handshakeQP) source(via exchange.Via) (route.Source, error) {
-	if q.infiniBand {
-		return q.host.GIDs.Pick(route.Want{Peer: via.Remote})
-	}
-	return q.host.GIDs.Pick(route.Want{Local: uverbs.GID(via.Local).Addr(), Peer: via.Remote})
+	return q.host.GIDs.Pick(route.Want{From: via.Local, Peer: via.Remote, RoCEv1: via.RoCEv1})
 }
 
 func (q *handshakeQP) heard(key hostKey) {

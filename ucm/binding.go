@@ -103,9 +103,13 @@ func (b *binding) Answer(q lookup.Question, local netip.Addr) (lookup.Answer, er
 		return lookup.Answer{}, fmt.Errorf("port %d of %s is %v, and the dialer's port is %v",
 			t.Port, t.Device.Name(), uverbs.LinkLayer(t.link()), uverbs.LinkLayer(q.Link))
 	}
-	source, err := t.GIDs.Pick(route.Want{Local: local, Peer: q.GID})
-	if err != nil {
-		source, err = t.GIDs.Pick(route.Want{Local: local}) // another GID of the dialer's may reach it
+	var peers []uverbs.GID
+	for _, gid := range q.GIDs {
+		peers = append(peers, gid)
+	}
+	source, _, err := t.GIDs.Answer(local, uverbs.GID{}, peers)
+	if errors.Is(err, uverbs.ErrNoGID) {
+		source, err = t.GIDs.Pick(route.Want{Local: local}) // the dialer may have a GID of another family too
 	}
 	return lookup.Answer{Link: t.link(), GID: source.GID, LID: source.LID, QPN: t.qp.qp.Number(), Port: b.bound.Port()}, err
 }

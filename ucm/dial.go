@@ -59,16 +59,17 @@ func (t *transport) Dial(ctx context.Context, address string, local cm.Offer) (c
 	if err != nil {
 		return nil, err
 	}
-	dial := func() (cm.Handshake, error) {
+	dial := func(addr netip.AddrPort) (cm.Handshake, error) {
+		to.gid = addr.Addr().As16()
+		if t.qp.infiniBand && to.lid != 0 && (name != "" || addr.Addr().Is4()) {
+			to.gid = uverbs.GID{} // an address of IPoIB is no GID, and the LID is enough
+		}
 		return t.try(ctx, to, local, func(d *attempt) error { return d.dialLiteral(ctx, to) })
 	}
 	if name == "" {
-		return dial()
+		return dial(to.AddrPort())
 	}
-	return cm.TryEach(ctx, name, func(addr netip.AddrPort) (cm.Handshake, error) {
-		to.gid = addr.Addr().As16()
-		return dial()
-	})
+	return cm.TryEach(ctx, name, dial)
 }
 
 // try runs dial with a new record.
@@ -129,15 +130,14 @@ func (d *attempt) dialFound(ctx context.Context, addr netip.AddrPort) error {
 		if err = d.request(ctx, addrOf(found.Answer), found.Local); err != nil {
 			break
 		}
-		was := found.Answer
-		if found, err = d.watch(addr, found); err != nil || found.Answer != was {
+		if found, err = d.watch(addr, found); err != nil || addrOf(found.Answer) != d.remote {
 			continue
 		}
 		if !d.hasNoListener() {
 			return d.outcome(ctx)
 		}
 		d.t.answers.Forget(addr)
-		if found, err = d.t.find(bounded, addr, lookup.Lifetime); err == nil && found.Answer == was {
+		if found, err = d.t.find(bounded, addr, lookup.Lifetime); err == nil && addrOf(found.Answer) == d.remote {
 			return d.outcome(ctx)
 		}
 	}
@@ -157,7 +157,7 @@ func (d *attempt) watch(addr netip.AddrPort, found lookup.Result) (lookup.Result
 		limited, cancel := context.WithTimeout(d.waiting, longestCheck)
 		now, err := d.t.find(limited, addr, interval)
 		cancel()
-		if err == nil && now.Answer != found.Answer && d.withdraw() {
+		if err == nil && addrOf(now.Answer) != d.remote && d.withdraw() {
 			return now, nil
 		}
 		gone := errors.Is(err, sys.ECONNREFUSED)
@@ -225,8 +225,15 @@ func (t *transport) link() lookup.Link {
 
 func (t *transport) find(ctx context.Context, addr netip.AddrPort, maxAge time.Duration) (lookup.Result, error) {
 	found, err := t.answers.Find(ctx, addr, maxAge, func(local netip.Addr) (lookup.Question, error) {
-		source, err := t.GIDs.Pick(route.Want{Local: local})
-		return lookup.Question{Link: t.link(), GID: source.GID}, err
+		offer, err := t.GIDs.Offer(local, addr.Addr())
+		if offer.Choices == nil {
+			offer.Choices = []route.Source{offer.Plain}
+		}
+		question := lookup.Question{Link: t.link()}
+		for _, source := range offer.Choices {
+			question.GIDs = append(question.GIDs, source.GID)
+		}
+		return question, err
 	})
 	if refusal, ok := errors.AsType[*lookup.Refusal](err); ok {
 		return found, &RejectError{ByManager: true, Reason: strconv.Quote(refusal.Reason)}
@@ -247,11 +254,8 @@ func (d *attempt) request(ctx context.Context, to Addr, local netip.Addr) error 
 	if err != nil {
 		return err
 	}
-	remote, err := t.Remote(dcm.Message{GID: to.gid, LID: to.lid}, source, cm.Offer{UD: true})
-	if err != nil {
-		return err
-	}
-	way := t.qp.route(source.GID, remote.Path.GID, source.Type == uverbs.GIDTypeRoCEv1, to.lid, to.qpn)
+	// On InfiniBand the request has a GRH if the GID is known, since the peer's port may need one.
+	way := t.qp.route(source.GID, to.gid, source.Type == uverbs.GIDTypeRoCEv1, to.lid, to.qpn)
 	offer := t.Message(d.offer, source)
 
 	t.mu.Lock()

@@ -81,6 +81,7 @@ func (h *handshake) Resolve(local cm.Offer) (_ cm.Remote, err error) {
 	peer := t.sender(h.conn.Route(), told)
 	remote, err := t.Remote(dcm.Message{
 		Type: told.From.Type, QPN: told.From.QPN, GID: peer.gid, LID: peer.lid, MTU: told.MTU, ReadDepth: told.ReadDepth,
+		Extension: dcm.Extension{NeedsGRH: told.NeedsGRH},
 	}, h.source, local)
 	// A peer that dies just after one write is found out when the next has timed out.
 	remote.KeepAlive, remote.KeepAliveTimeout = t.Config.KeepAlive/2, t.Config.KeepAlive/2

@@ -80,7 +80,9 @@ type Datagram struct {
 	ReadDepth uint8
 	// Retries counts the times that the message was sent before. uDAPL takes
 	// every request in which it is zero for a new one.
-	Retries     uint8
+	Retries uint8
+	// NeedsGRH is that of an [Extension].
+	NeedsGRH    bool
 	PrivateData []byte
 }
 
@@ -91,6 +93,9 @@ func (d *Datagram) Encode() []byte {
 	sender.write(b, &d.From)
 	receiver.write(b, &d.To)
 	b[offReadDepth], b[offRetries], b[offMTU] = d.ReadDepth, d.Retries, mtuCode(d.MTU)
+	if d.NeedsGRH {
+		b[offFlags] = flagNeedsGRH
+	}
 	return finish(b, d.Op, d.PrivateData)
 }
 
@@ -108,7 +113,7 @@ func DecodeDatagram(b []byte) (d Datagram, err error) {
 	}
 	d = Datagram{
 		Op: Op(binary.BigEndian.Uint16(b[offOp:])), From: sender.read(b), To: receiver.read(b),
-		ReadDepth: math.MaxUint8, Retries: b[offRetries],
+		ReadDepth: math.MaxUint8, Retries: b[offRetries], NeedsGRH: b[offFlags]&flagNeedsGRH != 0,
 	}
 	if version >= versionReadDepth {
 		d.ReadDepth = b[offReadDepth]

@@ -124,7 +124,7 @@ func (m *Machine) newDialer(route Route, owner Owner) (*Conn, error) {
 func (c *Conn) describe(offer dcm.Message) {
 	d := &c.ours
 	d.From.QPN, d.From.GID, d.From.Type = offer.QPN, offer.GID, offer.Type
-	d.MTU, d.ReadDepth, d.PrivateData = offer.MTU, offer.ReadDepth, bytes.Clone(offer.PrivateData)
+	d.MTU, d.ReadDepth, d.NeedsGRH, d.PrivateData = offer.MTU, offer.ReadDepth, offer.NeedsGRH, bytes.Clone(offer.PrivateData)
 }
 
 // Confirm tells the listener that the dialer's queue pair is ready. It reports

@@ -109,7 +109,7 @@ type dialerPort struct {
 }
 
 // origin is the sender of a request or a reply, and is the same in its repetitions.
-// The data QP is part of it because uDAPL uses an id again as soon as it is free.
+// The data QP is part of it because uDAPL's ids wrap around within a few thousand.
 type origin struct {
 	peer          Peer
 	port, id, qpn uint32

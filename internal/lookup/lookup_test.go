@@ -7,6 +7,7 @@ import (
 	"net"
 	"net/netip"
 	"os"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -20,7 +21,7 @@ import (
 
 var (
 	anyPort  = netip.MustParseAddrPort("127.0.0.1:0")
-	question = Question{Ethernet, netip.MustParseAddr("192.0.2.2").As16(), anyPort.Addr()}
+	question = Question{Ethernet, [][16]byte{netip.MustParseAddr("192.0.2.2").As16(), {0: 0xfd, 15: 1}}, anyPort.Addr()}
 	found    = Answer{Link: InfiniBand, GID: netip.MustParseAddr("fe80::1").As16(), LID: 513, QPN: 34, Port: 7000}
 )
 
@@ -72,9 +73,13 @@ func answerTo(query message, a Answer) []byte {
 }
 
 func TestFormatIsTheDocumentedOne(t *testing.T) {
-	query := message{kind: kindQuery, nonce: nonce{1, 2, 3, 4, 5, 6, 7, 8}, Answer: Answer{Link: question.Link, GID: question.GID}}
-	assert.Equal(t, "55434d3f"+"01010200"+"0102030405060708"+"00000000000000000000ffffc0000202"+strings.Repeat("00", 224),
-		hex.EncodeToString(query.encode()))
+	query := message{kind: kindQuery, nonce: nonce{1, 2, 3, 4, 5, 6, 7, 8}, Answer: Answer{Link: question.Link}, gids: question.GIDs}
+	assert.Equal(t, "55434d3f"+"01010200"+"0102030405060708"+"00000000000000000000ffffc0000202"+"0000000000000000"+
+		"fd000000000000000000000000000001"+strings.Repeat("00", 200), hex.EncodeToString(query.encode()))
+	query.gids = slices.Repeat(question.GIDs, 10)
+	crowded, err := decode(query.encode())
+	require.NoError(t, err)
+	assert.Equal(t, query.gids[:14], crowded.gids)
 	assert.Equal(t, "55434d3f"+"01020100"+"0102030405060708"+"fe800000000000000000000000000001"+"00000022"+"0201"+"1b58",
 		hex.EncodeToString(answerTo(query, found)))
 	ticketed := found
@@ -257,7 +262,7 @@ func TestCacheIsBounded(t *testing.T) {
 }
 
 func FuzzDecode(f *testing.F) {
-	query := message{kind: kindQuery, Answer: Answer{Link: Ethernet}}
+	query := message{kind: kindQuery, Answer: Answer{Link: Ethernet}, gids: question.GIDs}
 	f.Add(query.encode())
 	f.Add(answerTo(query, found))
 	f.Add((&message{kind: kindRefused, reason: "no"}).encode())

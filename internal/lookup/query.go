@@ -39,7 +39,7 @@ func Query(ctx context.Context, addr netip.AddrPort, ask Asker) (Result, error) 
 	if err != nil {
 		return Result{}, err
 	}
-	query := message{kind: kindQuery, Answer: Answer{Link: question.Link, GID: question.GID}}
+	query := message{kind: kindQuery, Answer: Answer{Link: question.Link}, gids: question.GIDs}
 	_, _ = rand.Read(query.nonce[:]) // it never fails
 
 	var answer message

@@ -49,7 +49,7 @@ func (s *Server) Serve(answer func(q Question, local netip.Addr) (Answer, error)
 		// A dialer's socket takes an answer only from the address that it asked.
 		local, source := sys.ReplyFrom(control[:controlSize])
 		reply := message{kind: kindFound, nonce: query.nonce}
-		if reply.Answer, err = answer(Question{query.Link, query.GID, from.Addr().Unmap()}, local); err != nil {
+		if reply.Answer, err = answer(Question{query.Link, query.gids, from.Addr().Unmap()}, local); err != nil {
 			reply = message{kind: kindRefused, nonce: query.nonce, reason: err.Error()}
 		}
 		sys.SendOrLose(s.conn, reply.encode(), source, from)

@@ -21,6 +21,7 @@ const (
 	// QuerySize is the size of a query, which is padded so that no answer is larger.
 	QuerySize  = 256
 	headerSize = 40
+	maxGIDs    = 1 + (QuerySize-headerSize)/16
 	// MaxTicket caps Answer.Ticket.
 	MaxTicket = 64
 
@@ -57,7 +58,9 @@ const (
 // that reaches it. Either field may be zero.
 type Question struct {
 	Link Link
-	GID  [16]byte
+	// GIDs are those that the dialer can send from, the best first. None is zero,
+	// and those that do not fit a query are not sent.
+	GIDs [][16]byte
 	// From is the query's source address. The server sets it, and it is not on the wire.
 	From netip.Addr
 }
@@ -83,13 +86,22 @@ func (r *Refusal) Error() string { return fmt.Sprintf("the listener refuses: %q"
 
 type nonce [8]byte
 
-// message is a query, with only Link and GID of its Answer, or either kind of answer.
+// message is a query, with only the Link of its Answer, or either kind of answer.
 type message struct {
 	version uint8
 	kind    kind
 	nonce   nonce
 	Answer
+	gids   [][16]byte
 	reason string
+}
+
+// gidOffset returns the place of a query's GID number i.
+func gidOffset(i int) int {
+	if i == 0 {
+		return offGID
+	}
+	return headerSize + 16*(i-1)
 }
 
 func (m *message) encode() []byte {
@@ -101,11 +113,15 @@ func (m *message) encode() []byte {
 	binary.BigEndian.PutUint32(b[offQPN:], m.QPN)
 	binary.BigEndian.PutUint16(b[offLID:], m.LID)
 	binary.BigEndian.PutUint16(b[offPort:], m.Port)
-	if m.kind == kindQuery {
-		return b[:QuerySize]
-	}
 	if m.kind == kindFound {
 		return append(b, m.Ticket...)
+	}
+	if m.kind == kindQuery {
+		b = b[:QuerySize]
+		for i, gid := range m.gids[:min(len(m.gids), maxGIDs)] {
+			copy(b[gidOffset(i):], gid[:])
+		}
+		return b
 	}
 	if room := QuerySize - headerSize; len(m.reason) > room {
 		return append(b, strings.ToValidUTF8(m.reason[:room], "")...)
@@ -120,19 +136,22 @@ func decode(b []byte) (m message, err error) {
 		return m, errors.New("it is no message of the look-up")
 	}
 	m = message{version: b[offVersion], kind: kind(b[offKind]), nonce: nonce(b[offNonce:])}
-	m.Link, m.GID = Link(b[offLink]), [16]byte(b[offGID:])
+	m.Link = Link(b[offLink])
 	switch {
 	case m.version == 0:
 		err = errors.New("its version is 0")
 	case m.kind == kindQuery && len(b) < QuerySize:
 		err = fmt.Errorf("the query has %d bytes and not %d", len(b), QuerySize)
 	case m.kind == kindQuery:
+		for i := 0; i < maxGIDs && [16]byte(b[gidOffset(i):]) != [16]byte{}; i++ {
+			m.gids = append(m.gids, [16]byte(b[gidOffset(i):]))
+		}
 	case m.version > version:
 		err = fmt.Errorf("the answer has version %d, and the query had %d", m.version, version)
 	case m.kind == kindRefused:
 		m.reason = string(b[headerSize:min(len(b), QuerySize)])
 	case m.kind == kindFound:
-		m.QPN = binary.BigEndian.Uint32(b[offQPN:])
+		m.GID, m.QPN = [16]byte(b[offGID:]), binary.BigEndian.Uint32(b[offQPN:])
 		m.LID, m.Port = binary.BigEndian.Uint16(b[offLID:]), binary.BigEndian.Uint16(b[offPort:])
 		m.Ticket = string(b[headerSize:min(len(b), headerSize+MaxTicket)])
 		err = m.check()
