@@ -96,7 +96,7 @@ func whyNoDevice(netlinkErr, sysfsErr error) error {
 // fromNodes is the last resort, for a sandbox with nothing but the nodes.
 func fromNodes() (found []candidate) {
 	for name, number := range sys.ListNodes() {
-		// The first 32 devices have fixed numbers, which give a renamed node away.
+		// The first 32 devices have fixed numbers, which identify a renamed node.
 		const major, firstMinor, fixed = 231, 192, 32
 		if strings.HasPrefix(name, "uverbs") || number-sys.NodeNumber(major, firstMinor) < fixed {
 			found = append(found, candidate{name: name, node: name, number: number, index: -1})
@@ -131,7 +131,7 @@ func (c *candidate) describe() DeviceInfo {
 	}
 	_, unsupported := verbs.ProviderFor(c.driver)
 	if unsupported != nil && (err == nil || c.driver != abi.DriverUnknown) {
-		err = sys.Unavailable(unsupported) // mending the node would not help
+		err = sys.Unavailable(unsupported) // it comes first: access to the node would not help
 	}
 	if err != nil {
 		err = failure(c.name, "open", err)

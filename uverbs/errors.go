@@ -3,7 +3,6 @@ package uverbs
 import (
 	"errors"
 	"fmt"
-	"os"
 
 	"github.com/purerdma/purerdma/internal/abi"
 	"github.com/purerdma/purerdma/internal/provider"
@@ -70,15 +69,7 @@ func (d *Device) explainShortage(err error, kind abi.Object) error {
 }
 
 // invalid describes an argument that was refused before it reached the kernel.
-func invalid(format string, args ...any) error {
-	return fmt.Errorf("%s: %w", fmt.Sprintf(format, args...), invalidError{})
-}
-
-// invalidError is both EINVAL, which the kernel would have said, and os.ErrInvalid.
-type invalidError struct{}
-
-func (invalidError) Error() string   { return sys.EINVAL.Error() }
-func (invalidError) Unwrap() []error { return []error{sys.EINVAL, os.ErrInvalid} }
+func invalid(format string, args ...any) error { return sys.Invalid(format, args...) }
 
 // checkRange refuses a number outside [low, high].
 func checkRange(what string, n, low, high int) error {

@@ -53,7 +53,7 @@ func (pd *PD) NewMW(kind MWType) (*MW, error) {
 		if err := checkRange("window type", int(kind), 1, 2); err != nil {
 			return err
 		}
-		info, err := pd.obj.dev.provider.NewMW(pd.obj.handle, uint8(kind))
+		info, err := pd.obj.dev.conn.AllocMW(pd.obj.handle, uint8(kind))
 		mw.obj.handle, mw.rkey = info.Handle, info.RKey
 		return err
 	})

@@ -10,7 +10,7 @@ import (
 type WaitMode uint8
 
 const (
-	// WaitAuto spins briefly, for as long as that has been paying, and then
+	// WaitAuto spins briefly, while recent spins have found completions, and then
 	// sleeps. A sleeper costs no CPU and no thread.
 	WaitAuto WaitMode = iota
 	// WaitPoll never sleeps. It is the quickest, and occupies a CPU.

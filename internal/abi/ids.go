@@ -37,6 +37,7 @@ type DriverID uint32
 // The driver ids that the code refers to.
 const (
 	DriverUnknown DriverID = 0
+	DriverMLX5    DriverID = 1
 	DriverRXE     DriverID = 14
 )
 

@@ -1,8 +1,5 @@
 package abi
 
-// DriverMLX5 is the driver of ConnectX-4 and later.
-const DriverMLX5 DriverID = 1
-
 // The object, methods and attributes of <rdma/mlx5_user_ioctl_cmds.h>.
 const (
 	objectUAR Object = 0x1008

@@ -49,7 +49,6 @@ type Context interface {
 	// Attr returns the device's limits, as far as the provider can use them.
 	Attr() abi.DeviceAttr
 	NewPD() (abi.Handle, error)
-	NewMW(pd abi.Handle, kind uint8) (abi.MWInfo, error)
 	NewAH(pd abi.Handle, attr abi.AHAttr) (AH, error)
 	NewCQ(abi.CQInit) (CQ, abi.CQInfo, error)
 	NewQP(QPInit) (QP, abi.QPInfo, error)

@@ -3,6 +3,7 @@ package sys
 import (
 	"errors"
 	"fmt"
+	"os"
 	"runtime"
 	"syscall"
 )
@@ -21,6 +22,15 @@ type unavailable struct{ error }
 
 func (u unavailable) Unwrap() error      { return u.error }
 func (unavailable) Is(target error) bool { return target == ErrUnavailable }
+
+// Invalid returns the error for a refused argument. It is both EINVAL, which the
+// kernel would have said, and os.ErrInvalid.
+func Invalid(format string, args ...any) error { return invalid(fmt.Sprintf(format, args...)) }
+
+type invalid string
+
+func (e invalid) Error() string { return string(e) + ": " + EINVAL.Error() }
+func (invalid) Unwrap() []error { return []error{EINVAL, os.ErrInvalid} }
 
 // Errno is a system call's error number.
 type Errno = syscall.Errno

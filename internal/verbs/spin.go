@@ -22,8 +22,8 @@ const (
 	// What a call of runtime.Gosched counts for, so that many waiters each spin less.
 	goschedRounds = 3
 
-	// After this many spins in vain a lane's waiters sleep at once, but for one
-	// wait in probeEvery, which finds out whether traffic has picked up.
+	// After this many spins that found nothing, a lane's waiters sleep at once. One
+	// wait in probeEvery still spins, in case completions come faster again.
 	missesAllowed = 4
 	probeEvery    = 16
 )
@@ -37,7 +37,7 @@ var (
 
 func init() { processors.Store(int32(runtime.GOMAXPROCS(0))) }
 
-// spinHistory is how spinning on one lane has fared.
+// spinHistory records whether recent spins on one lane found a completion.
 type spinHistory struct {
 	misses atomic.Uint32
 	quick  atomic.Bool // the last spin ended within quickRounds

@@ -120,7 +120,7 @@ func (l *Lane) waitSince(ctx context.Context, w *Waiter, seen uint64) error {
 	return nil
 }
 
-// arm asks for an event, unless one is still owed. It needs the lock.
+// arm asks for an event, unless the CQ is armed and its event has not been read. It needs the lock.
 func (l *Lane) arm(mode WaitMode) error {
 	want, events := armedAny, l.events.Load()
 	if mode == WaitSolicited {

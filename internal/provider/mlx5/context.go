@@ -128,10 +128,6 @@ func (c *context) NewPD() (abi.Handle, error) {
 	return c.conn.AllocPD(abi.DriverData{Out: abi.Bytes(&resp)})
 }
 
-func (c *context) NewMW(pd abi.Handle, kind uint8) (abi.MWInfo, error) {
-	return c.conn.AllocMW(pd, kind)
-}
-
 // Destroy never finds a window in the way: the device checks a window's MR at each use.
 func (c *context) Destroy(kind abi.Object, handle abi.Handle) error {
 	return c.conn.Destroy(kind, handle)
@@ -147,7 +143,7 @@ func (c *context) linkOf(port uint8) (link, error) {
 		return link{}, fmt.Errorf("query port %d: %w", port, err)
 	}
 	roce := attr.LinkLayer == linkLayerEthernet
-	l := link{roce: roce, needsGRH: roce || attr.Flags&portNeedsGRH != 0}
+	l := link{roce: roce, needsGRH: roce || attr.Flags&abi.PortNeedsGRH != 0}
 	c.links.Store(port, l)
 	return l, nil
 }

@@ -7,13 +7,8 @@ import (
 	"github.com/purerdma/purerdma/internal/sys"
 )
 
-// refusal is the error for an argument that this device does not take.
-type refusal string
-
-func invalid(format string, args ...any) error { return refusal(fmt.Sprintf(format, args...)) }
-
-func (r refusal) Error() string { return string(r) + ": " + sys.EINVAL.Error() }
-func (refusal) Unwrap() []error { return []error{sys.EINVAL, os.ErrInvalid} }
+// invalid describes an argument that this device does not take.
+func invalid(format string, args ...any) error { return sys.Invalid(format, args...) }
 
 // explainPin adds the limit on pinned memory to the error of a command that pins
 // a ring, and perhaps a page of records. The kernel says EPERM for a limit of zero,

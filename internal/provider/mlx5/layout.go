@@ -111,7 +111,6 @@ const (
 	qpTypeUD          = 4
 	qpMaskPort        = 1 << 5
 	linkLayerEthernet = 2
-	portNeedsGRH      = 1 << 0
 	deviceHasWindows  = 1 << 17
 	mwType2           = 2
 )

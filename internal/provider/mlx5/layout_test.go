@@ -4,6 +4,7 @@ import (
 	"testing"
 	"unsafe"
 
+	"github.com/purerdma/purerdma/internal/abi"
 	"github.com/purerdma/purerdma/test/fixture/abitest"
 )
 
@@ -29,7 +30,7 @@ func TestDriverDataMatchesTheKernel(t *testing.T) {
 		abitest.Const(mapCombining, "MLX5_IB_MMAP_REGULAR_PAGE"),
 		abitest.Const(mapUncached, "MLX5_IB_MMAP_NC_PAGE"),
 		abitest.Const(qpTypeUD, "IB_UVERBS_QPT_UD"),
-		abitest.Const(portNeedsGRH, "IB_UVERBS_QPF_GRH_REQUIRED"),
+		abitest.Const(abi.PortNeedsGRH, "IB_UVERBS_QPF_GRH_REQUIRED"),
 		abitest.Const(deviceHasWindows, "IB_UVERBS_DEVICE_MEM_WINDOW"),
 	)
 }

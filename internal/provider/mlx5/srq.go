@@ -16,7 +16,7 @@ const linkOffset = 2
 // follows a list of entries. The list's last entry is never posted: it is where
 // the next completed one is linked.
 type srq struct {
-	lock    *sync.Mutex // guards the fields down to lastResting
+	lock    *sync.Mutex // guards the fields down to lastSpare
 	ring    unsafe.Pointer
 	record  *uint32
 	stride  uintptr
@@ -25,9 +25,9 @@ type srq struct {
 	head, tail uint16
 	free       int
 	counter    uint16
-	// The ring's second half starts as a list of entries that rest; see repost. The
+	// The ring's second half starts as a list of spare entries; see repost. The
 	// two are equal if the device has no room for that.
-	firstResting, lastResting uint16
+	firstSpare, lastSpare uint16
 
 	ctx    *context
 	handle abi.Handle
@@ -61,9 +61,9 @@ func (c *context) layOutSRQ(init abi.SRQInit, lock *sync.Mutex) (*srq, error) {
 	for index := uint64(1); index < usable; index++ {
 		s.recycle(uint16(index))
 	}
-	s.firstResting, s.lastResting = uint16(usable), uint16(usable)
+	s.firstSpare, s.lastSpare = uint16(usable), uint16(usable)
 	for index := usable + 1; index < count; index++ {
-		s.link(&s.lastResting, uint16(index))
+		s.link(&s.lastSpare, uint16(index))
 	}
 	return s, nil
 }
@@ -135,7 +135,8 @@ func (s *srq) complete(index uint16) (id uint64, ok bool) {
 
 // repost posts a receive again that the device gave back because its memory, which
 // is registered on demand, had a page fault. The kernel reads the old entry to resolve
-// the fault, so that rests while an earlier one takes its place. It takes the SRQ's lock.
+// the fault, so that goes to the end of the spare list, whose first entry replaces it.
+// It takes the SRQ's lock.
 func (s *srq) repost(index uint16) {
 	s.lock.Lock()
 	defer s.lock.Unlock()
@@ -143,12 +144,12 @@ func (s *srq) repost(index uint16) {
 		return
 	}
 	s.entries[index].posted = false
-	rested := index
-	if s.firstResting != s.lastResting {
-		s.link(&s.lastResting, index)
-		rested, s.firstResting = s.firstResting, s.entries[s.firstResting].next
+	spare := index
+	if s.firstSpare != s.lastSpare {
+		s.link(&s.lastSpare, index)
+		spare, s.firstSpare = s.firstSpare, s.entries[s.firstSpare].next
 	}
-	s.recycle(rested)
+	s.recycle(spare)
 	size := s.stride - segmentSize
 	copy(unsafe.Slice((*byte)(s.buffers(s.head)), size), unsafe.Slice((*byte)(s.buffers(index)), size))
 	s.take(s.entries[index].id)

@@ -169,7 +169,7 @@ func (u *uars) get() *register {
 		idle := slices.ContainsFunc(u.registers, func(r *register) bool { return r.users == 0 })
 		if !idle && (shared < 0 || len(u.registers)-shared < sharedRegisters) {
 			// A function has few UARs, above all a virtual one. When they run out the
-			// QP makes do with the registers that there are.
+			// QP shares one of the existing registers.
 			uar, err := u.allocate(abi.UARBlueFlame)
 			if err == nil {
 				u.addRegisters(uar, len(u.registers) >= private)

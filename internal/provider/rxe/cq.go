@@ -47,7 +47,7 @@ func (q *cq) Watch() (word *uint32, idle uint32) {
 	return word, idle
 }
 
-func (q *cq) at(index uint32) *completion { return (*completion)(q.ring.slot(index)) }
+func (q *cq) at(index uint32) *abi.WC { return (*abi.WC)(q.ring.slot(index)) }
 
 func (q *cq) Poll(dst []provider.Completion) int {
 	r := &q.ring
@@ -65,7 +65,7 @@ func (q *cq) Poll(dst []provider.Completion) int {
 	return n
 }
 
-func decode(c *provider.Completion, wc *completion) {
+func decode(c *provider.Completion, wc *abi.WC) {
 	*c = provider.Completion{
 		ID: wc.ID, Status: provider.Status(wc.Status), QPN: wc.QPN, Op: provider.CompletionOp(wc.Opcode),
 		Flags: provider.CompletionFlags(wc.Flags), Length: int(wc.ByteLen),

@@ -1,7 +1,5 @@
 package rxe
 
-import "github.com/purerdma/purerdma/internal/abi"
-
 // The structures of <rdma/rdma_user_rxe.h>.
 
 // ringHeader is struct rxe_queue_buf. The slots follow it.
@@ -94,6 +92,3 @@ type recvWQE struct {
 	_      uint32
 	DMA    dmaInfo
 }
-
-// completion is what a CQ's slot starts with.
-type completion = abi.WC

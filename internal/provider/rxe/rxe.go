@@ -54,10 +54,6 @@ func (*context) Caps() provider.Caps {
 func (c *context) Attr() abi.DeviceAttr       { return c.attr }
 func (c *context) NewPD() (abi.Handle, error) { return c.conn.AllocPD(abi.DriverData{}) }
 
-func (c *context) NewMW(pd abi.Handle, kind uint8) (abi.MWInfo, error) {
-	return c.conn.AllocMW(pd, kind)
-}
-
 func (c *context) Destroy(kind abi.Object, h abi.Handle) error {
 	err := c.conn.Destroy(kind, h)
 	if kind == abi.ObjectMR && err == sys.EINVAL { // a window is bound to it
