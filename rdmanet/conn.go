@@ -30,30 +30,47 @@ func IsRDMA(c net.Conn) bool {
 // conn is a stream that keeps its port open.
 type conn struct {
 	*rc.Conn
-	release func()
+	port     *port
+	released sync.Once
 }
 
 // newConn takes one use of p over.
-func newConn(c *rc.Conn, p *port) *conn { return &conn{c, sync.OnceFunc(p.release)} }
+func newConn(c *rc.Conn, p *port) *conn { return &conn{Conn: c, port: p} }
 
 func (c *conn) Close() error {
-	defer c.release()
+	defer c.released.Do(c.port.release)
 	return c.Conn.Close()
 }
 
 // SyscallConn is for the check that a pool makes of an idle connection.
-func (c *conn) SyscallConn() (syscall.RawConn, error) { return idleCheck{c.Conn}, nil }
+func (c *conn) SyscallConn() (syscall.RawConn, error) { return (*idleCheck)(c), nil }
 
-// idleCheck is a syscall.RawConn that calls no function, and so gives no descriptor
-// away. Even an empty socket would not be safe: package net would try sendfile on it.
-type idleCheck struct{ conn *rc.Conn }
+// idleCheck is a syscall.RawConn on which no byte can be read or written.
+type idleCheck conn
 
-var errNoDescriptor = fmt.Errorf("rdmanet: a connection over RDMA has no descriptor: %w", errors.ErrUnsupported)
+var errNoDescriptor = fmt.Errorf("rdmanet: a connection over RDMA has no descriptor to read or write; "+
+	"wrap it in struct{ net.Conn } to hide its SyscallConn: %w", errors.ErrUnsupported)
 
-// Read leaves a pool's function uncalled, so the pool sees only this result.
-func (c idleCheck) Read(func(uintptr) bool) error { return c.conn.CheckIdle() }
-func (idleCheck) Write(func(uintptr) bool) error  { return errNoDescriptor }
-func (idleCheck) Control(func(uintptr)) error     { return errNoDescriptor }
+// Read fails unless the connection is idle. Then it shows f an empty socket, which is
+// what a pool hopes to find. Package net's sendfile gives EINVAL on that, and copies
+// instead. A caller that would wait for bytes there gets an error, and not a false EOF.
+func (c *idleCheck) Read(f func(fd uintptr) (done bool)) error {
+	if err := c.CheckIdle(); err != nil {
+		return err
+	}
+	var done bool
+	raw, _ := c.port.empty.SyscallConn() // it fails only for a nil file
+	if raw.Control(func(fd uintptr) { done = f(fd) }) != nil {
+		return net.ErrClosed
+	}
+	if !done {
+		return errNoDescriptor
+	}
+	return nil
+}
+
+func (*idleCheck) Write(func(uintptr) bool) error { return errNoDescriptor }
+func (*idleCheck) Control(func(uintptr)) error    { return errNoDescriptor }
 
 // renamed is a handshake whose stream has the addresses that TCP would give it.
 type renamed struct {

@@ -195,25 +195,39 @@ func TestPoolsCanCheckAnIdleConnection(t *testing.T) {
 	})
 }
 
-func TestNoDescriptorIsGivenAway(t *testing.T) {
+func TestRawReadsAndWritesFailAndLoseNothing(t *testing.T) {
 	client, server := pairing{Listen, patient.Dial, true}.connect(t, listenWith(t, Listen, begin(t)))
 	raw, err := client.(syscall.Conn).SyscallConn()
 	require.NoError(t, err)
+	assert.ErrorIs(t, raw.Read(func(fd uintptr) bool {
+		assert.Equal(t, syscall.ENOTCONN, errOf(syscall.Write(int(fd), []byte("x"))))
+		return !assert.Equal(t, syscall.EAGAIN, errOf(syscall.Read(int(fd), make([]byte, 1))))
+	}), errors.ErrUnsupported)
 	use := func(fd uintptr) bool { return assert.Fail(t, "it got a descriptor", "%d", fd) }
-	assert.NoError(t, raw.Read(use))
 	assert.ErrorIs(t, raw.Write(use), errors.ErrUnsupported)
 	assert.ErrorIs(t, raw.Control(func(fd uintptr) { use(fd) }), errors.ErrUnsupported)
 
-	// Package net tries sendfile on a syscall.Conn. The second copy finds unread bytes.
+	// Package net tries sendfile on a syscall.Conn before it calls Read. The first
+	// copy finds the connection idle, and the second finds unread bytes.
 	sink, source := pairing{net.Listen, net.Dial, false}.connect(t, listenWith(t, net.Listen, "127.0.0.1:0"))
-	written := cmtest.Go(func() (int, error) { return io.WriteString(server, "relayed") })
-	for _, n := range []int64{3, 4} {
-		require.NoError(t, errOf(io.CopyN(sink, client, n)))
-	}
-	require.NoError(t, errors.Join(errOf(written()), sink.Close()))
+	require.NoError(t, errOf(io.CopyN(sink, &beforeRead{client.(*conn), func() {
+		require.NoError(t, errOf(io.WriteString(server, "relayed")))
+	}}, 3)))
+	assert.Error(t, raw.Read(use))
+	require.NoError(t, errors.Join(errOf(io.CopyN(sink, client, 4)), sink.Close()))
 	got, err := io.ReadAll(source)
 	require.NoError(t, err)
 	assert.Equal(t, "relayed", string(got))
+}
+
+type beforeRead struct {
+	*conn
+	do func()
+}
+
+func (b *beforeRead) Read(p []byte) (int, error) {
+	b.do()
+	return b.conn.Read(p)
 }
 
 func TestOneHTTPServerHasBothKindsOfClient(t *testing.T) {

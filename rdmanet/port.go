@@ -7,6 +7,7 @@ import (
 	"log/slog"
 	"maps"
 	"net/netip"
+	"os"
 	"sync"
 	"time"
 
@@ -37,7 +38,8 @@ func (o options) logger() *slog.Logger { return cmp.Or(o.log, discard) }
 type port struct {
 	manager.Adapter
 	key   portKey
-	users int // guarded by ports.mu
+	empty *os.File // for idleCheck
+	users int      // guarded by ports.mu
 }
 
 type portKey struct {
@@ -111,11 +113,15 @@ func usePort(ip netip.Addr, o options) (*port, error) {
 	if p := useOpen(key); p != nil {
 		return p, nil
 	}
-	adapter, err := ucm.Open(c.device, &ucm.Config{Port: c.number, Logger: o.log, KeepAlive: o.keepAlive})
+	empty, err := sys.EmptySocket()
 	if err != nil {
 		return nil, err
 	}
-	p := &port{adapter.Manager(), key, 1}
+	adapter, err := ucm.Open(c.device, &ucm.Config{Port: c.number, Logger: o.log, KeepAlive: o.keepAlive})
+	if err != nil {
+		return nil, errors.Join(err, empty.Close())
+	}
+	p := &port{adapter.Manager(), key, empty, 1}
 	ports.mu.Lock()
 	defer ports.mu.Unlock()
 	if ports.open == nil {
@@ -177,6 +183,7 @@ func (p *port) release() {
 		return
 	}
 	_ = p.Close() // each stream has reported its own failure
+	_ = p.empty.Close()
 	final := p.Stats()
 	ports.mu.Lock()
 	defer ports.mu.Unlock()

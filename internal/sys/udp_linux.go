@@ -64,3 +64,13 @@ func SendOrLose(conn *net.UDPConn, b, control []byte, to netip.AddrPort) {
 		_ = raw.Control(func(fd uintptr) { _ = unix.Sendmsg(int(fd), b, control, address, unix.MSG_DONTWAIT) })
 	}
 }
+
+// EmptySocket returns a socket that has neither a name nor a peer, so that no byte can
+// enter or leave it: every read gives EAGAIN, and every write ENOTCONN.
+func EmptySocket() (*os.File, error) {
+	fd, err := unix.Socket(unix.AF_UNIX, unix.SOCK_DGRAM|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return nil, os.NewSyscallError("socket", err)
+	}
+	return os.NewFile(uintptr(fd), "empty socket"), nil
+}

@@ -5,6 +5,7 @@ package sys
 import (
 	"net"
 	"net/netip"
+	"os"
 	"syscall"
 )
 
@@ -14,4 +15,5 @@ const DestinationSize = 0
 
 func ReportDestinations(string, string, syscall.RawConn) error { return ErrUnsupported }
 func ReplyFrom([]byte) (netip.Addr, []byte)                    { return netip.Addr{}, nil }
+func EmptySocket() (*os.File, error)                           { return nil, ErrUnsupported }
 func SendOrLose(*net.UDPConn, []byte, []byte, netip.AddrPort)  {}
