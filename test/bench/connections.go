@@ -28,26 +28,47 @@ const (
 
 func (p purpose) privateData() []byte { return bytes.Repeat([]byte{byte(p)}, 48) }
 
-// With the default MaxMessage, 10,000 connections would pin 800 MB at each end.
-var smallMessages = &rc.Config{MaxMessage: messageSize}
+// The ways to make the endpoints of a run.
+const (
+	setupDefault = "default"
+	// setupSmall has the queues of dtestcm and of `scm-pingpong --connections`.
+	setupSmall = "small"
+	// setupPrepared is as dtestcm works: those queues, made beforehand, and no probe.
+	setupPrepared = "prepared"
+)
 
+func (a *actor) config() *rc.Config {
+	switch a.setup {
+	case setupDefault:
+		return nil
+	case setupSmall:
+		return &rc.Config{MaxMessage: messageSize, SendDepth: 1, RecvDepth: 1}
+	case setupPrepared:
+		return &rc.Config{MaxMessage: messageSize, SendDepth: 1, RecvDepth: 1, ProbeTimeout: -1}
+	}
+	// With the default MaxMessage, 10,000 connections would pin 800 MB at each end.
+	return &rc.Config{MaxMessage: messageSize}
+}
+
+// prepareAll returns nil unless the endpoints are to be made beforehand.
 func (a *actor) prepareAll() ([]*rc.Prepared, error) {
+	if a.setup != setupPrepared {
+		return nil, nil
+	}
 	// The collection that their making calls for is no part of the timed span either.
 	defer runtime.GC()
 	prepared := make([]*rc.Prepared, a.n)
 	return prepared, each(a.n, 2, func(i int) (err error) {
-		prepared[i], err = rc.Prepare(a.adapter.PD(), a.adapter.Port(), &rc.Config{MaxMessage: messageSize, ProbeTimeout: -1})
+		prepared[i], err = rc.Prepare(a.adapter.PD(), a.adapter.Port(), a.config())
 		return err
 	})
 }
 
 // serve accepts every request, and replies with its private data.
-func (a *actor) serve(ctx context.Context) (_ figures, err error) {
-	var prepared []*rc.Prepared
-	if a.prepare {
-		if prepared, err = a.prepareAll(); err != nil {
-			return nil, err
-		}
+func (a *actor) serve(ctx context.Context) (figures, error) {
+	prepared, err := a.prepareAll()
+	if err != nil {
+		return nil, err
 	}
 	l, err := a.adapter.Listen(a.address)
 	if err != nil {
@@ -61,7 +82,7 @@ func (a *actor) serve(ctx context.Context) (_ figures, err error) {
 		if i := int(taken.Add(1)) - 1; i < len(prepared) {
 			ep, err = req.AcceptPrepared(ctx, prepared[i], data)
 		} else {
-			ep, err = req.Accept(ctx, data, smallMessages)
+			ep, err = req.Accept(ctx, data, a.config())
 		}
 		if err != nil {
 			log.Print(err) // the client judges the run
@@ -90,14 +111,20 @@ func echoAll(ctx context.Context, ep *rc.Endpoint) {
 	}
 }
 
-func (a *actor) dialPrepared(ctx context.Context) (figures, error) {
+// dialAll times connections that stay open.
+func (a *actor) dialAll(ctx context.Context) (figures, error) {
 	prepared, err := a.prepareAll()
 	if err != nil {
 		return nil, err
 	}
 	data, start := hold.privateData(), time.Now()
-	err = inBursts(a.n, a.depth, func(i int) error {
-		ep, err := a.adapter.DialPrepared(ctx, prepared[i], a.address, data)
+	err = inBursts(a.n, a.depth, func(i int) (err error) {
+		var ep *rc.Endpoint
+		if prepared != nil {
+			ep, err = a.adapter.DialPrepared(ctx, prepared[i], a.address, data)
+		} else {
+			ep, err = a.adapter.Dial(ctx, a.address, data, a.config())
+		}
 		if err == nil && !bytes.HasPrefix(ep.PrivateData(), data) {
 			return errors.New("the reply has the wrong private data")
 		}
@@ -107,7 +134,7 @@ func (a *actor) dialPrepared(ctx context.Context) (figures, error) {
 }
 
 func (a *actor) dial(ctx context.Context, p purpose) (*rc.Endpoint, error) {
-	return a.adapter.Dial(ctx, a.address, p.privateData(), smallMessages)
+	return a.adapter.Dial(ctx, a.address, p.privateData(), a.config())
 }
 
 // pingWhile makes numbered round trips for as long as more says, and counts them.

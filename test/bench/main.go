@@ -23,6 +23,8 @@ import (
 
 type settings struct {
 	program    string
+	shim       string
+	short      bool
 	rows       string
 	rounds     int
 	slowRounds int
@@ -40,9 +42,11 @@ func main() {
 	}
 	var s settings
 	flag.StringVar(&s.program, "program", "bin/scm-pingpong", "`path` of scm-pingpong")
+	flag.StringVar(&s.shim, "shim", "bin/ucmshim.so", "`path` of test/ucm/testdata/ucmshim.c as a shared library, which uDAPL's ucm needs on RoCE")
+	flag.BoolVar(&s.short, "short", false, "run only the main rows")
 	flag.StringVar(&s.rows, "rows", "", "run only the rows whose names match this `regexp`")
 	flag.IntVar(&s.rounds, "rounds", 8, "how many times each figure is measured")
-	flag.IntVar(&s.slowRounds, "slow-rounds", 3, "the same for the rows that make thousands of connections in full, which take up to a minute a round")
+	flag.IntVar(&s.slowRounds, "slow-rounds", 3, "the same for the rows that make thousands of connections one by one, or keep them open")
 	flag.BoolVar(&s.tiny, "tiny", false, "do almost no work, to see that the rows run")
 	flag.DurationVar(&s.timeout, "timeout", 30*time.Second, "limit for one run, and ten times that for a slow one")
 	list := flag.Bool("list", false, "list the rows")
@@ -53,7 +57,9 @@ func main() {
 	}
 	if *list {
 		for _, r := range allRows(fullScale) {
-			fmt.Printf("%-22s%s\n", r.name, r.work)
+			if !s.short || !r.extra {
+				fmt.Printf("%-22s%s\n", r.name, r.work)
+			}
 		}
 		return
 	}
@@ -74,7 +80,7 @@ func bench(ctx context.Context, s settings, out io.Writer) error {
 	if s.tiny {
 		size = tinyScale
 	}
-	rows := slices.DeleteFunc(allRows(size), func(r row) bool { return !chosen.MatchString(r.name) })
+	rows := slices.DeleteFunc(allRows(size), func(r row) bool { return s.short && r.extra || !chosen.MatchString(r.name) })
 	if len(rows) == 0 {
 		return fmt.Errorf("no row matches %q; see -list", s.rows)
 	}

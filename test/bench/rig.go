@@ -63,8 +63,9 @@ func newRig(s settings) (_ *rig, err error) {
 		return nil, err
 	}
 	r.registry = registry.Name()
-	_, err = fmt.Fprintf(registry, "scm u2.0 nonthreadsafe default libdaploscm.so.2 dapl.2.0 \"%s %d\" \"\"\n"+
-		"cma u2.0 nonthreadsafe default libdaplofa.so.2 dapl.2.0 \"%s 0\" \"\"\n", r.device, a.Port(), r.netdev)
+	const provider = "%s u2.0 nonthreadsafe default %s dapl.2.0 \"%s %d\" \"\"\n"
+	_, err = fmt.Fprintf(registry, provider+provider+provider,
+		"scm", "libdaploscm.so.2", r.device, a.Port(), "ucm", "libdaploucm.so.2", r.device, a.Port(), "cma", "libdaplofa.so.2", r.netdev, 0)
 	if err = errors.Join(err, registry.Close()); err != nil {
 		r.close()
 		return nil, err
@@ -77,7 +78,7 @@ func (r *rig) close() { _ = os.Remove(r.registry) }
 func (r *rig) heading(took time.Duration) string {
 	var system unix.Utsname
 	_ = unix.Uname(&system) // fails only for a bad pointer
-	return fmt.Sprintf("\n### Linux %s, %s, %d CPUs, %s\n\nMedians, with the least and greatest; a ratio is ours to the other's in the same round. "+
+	return fmt.Sprintf("\n### Linux %s, %s, %d CPUs, %s\n\nMedians, with the least and greatest. Our speed is taken against the other's in the same round, and above 1x ours is faster. "+
 		"Measured on %s in %v.\n", unix.ByteSliceToString(system.Release[:]), runtime.GOARCH, runtime.NumCPU(), runtime.Version(),
 		r.device, took.Round(time.Second))
 }
@@ -86,7 +87,7 @@ func (r *rig) expand(t *trial, line string) []string {
 	variables := map[string]string{
 		"PINGPONG": r.program, "SELF": r.self, "DEVICE": r.device, "GID": strconv.Itoa(r.gid.Index),
 		"ADDR": r.gid.GID.String(), "PORT": strconv.Itoa(r.port), "TIMEOUT": r.timeout.String(),
-		"COUNT": strconv.Itoa(t.count),
+		"COUNT": strconv.Itoa(t.count), "SHIM": r.shim,
 	}
 	args := strings.Fields(line)
 	for i := range args {
@@ -115,7 +116,7 @@ func (r *rig) run(ctx context.Context, t *trial) (figures, error) {
 	ctx, cancel := context.WithTimeoutCause(ctx, limit, fmt.Errorf("it has not ended after %v", limit))
 	defer cancel()
 	r.port = firstPort + (r.port+1)%portCount
-	env := append([]string{"DAT_OVERRIDE=" + r.registry, "DAPL_SCM_NETDEV=" + r.netdev}, t.env...)
+	env := append([]string{"DAT_OVERRIDE=" + r.registry, "DAPL_SCM_NETDEV=" + r.netdev}, r.expand(t, strings.Join(t.env, " "))...)
 	var server *process
 	if t.server != "" {
 		var err error

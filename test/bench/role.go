@@ -29,13 +29,13 @@ type actor struct {
 	n, depth, messages int
 	levels             []int
 	duration           time.Duration
-	prepare            bool
+	setup              string
 
 	adapter cmtest.Adapter
 }
 
 var roles = map[string]func(*actor, context.Context) (figures, error){
-	"server": (*actor).serve, "prepared": (*actor).dialPrepared, "growth": (*actor).grow, "busy": (*actor).keepBusy,
+	"server": (*actor).serve, "dial": (*actor).dialAll, "growth": (*actor).grow, "busy": (*actor).keepBusy,
 	"ud-close": (*actor).closeUD, "tcp-server": (*actor).serveTCP, "tcp-client": (*actor).useTCP,
 }
 
@@ -52,7 +52,7 @@ func playRole(args []string) (err error) {
 	flags.IntVar(&a.depth, "depth", 100, "handshakes at once")
 	flags.IntVar(&a.messages, "messages", 0, "messages to time")
 	flags.DurationVar(&a.duration, "for", 0, "how long each phase lasts")
-	flags.BoolVar(&a.prepare, "prepare", false, "make the endpoints beforehand")
+	flags.StringVar(&a.setup, "setup", "", "how the endpoints are made")
 	flags.Func("levels", "counts of connections or peers", func(list string) error {
 		for text := range strings.SplitSeq(list, ",") {
 			n, err := strconv.Atoi(text)

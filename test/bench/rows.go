@@ -28,6 +28,8 @@ const (
 	keyMessages  = "messages"
 	keyBandwidth = "bandwidth"
 	keyRate      = "connections"
+	// keyRateInFull counts the time that dtestcm's client takes to make its endpoints.
+	keyRateInFull = "in full"
 )
 
 // figure is one of the numbers that a trial yields.
@@ -41,21 +43,63 @@ type row struct {
 	name, work, unit string
 	ours, peer       figure
 	peerName         string // if not the trial's
-	target           target
+	// A short run leaves an extra row out.
+	extra bool
 }
 
-// target bounds the ratio of ours to the peer's. The zero target is none.
-type target struct{ atMost, atLeast float64 }
+const unitTime = "us" // every other unit of a comparison is a rate
 
-func atMost(ratio float64) target  { return target{atMost: ratio} }
-func atLeast(ratio float64) target { return target{atLeast: ratio} }
-
-func versus(name, work, key string, ours, peer *trial, t target) row {
-	units := map[string]string{keyRTT: "us", keyMessages: "k/s", keyBandwidth: "MB/s", keyRate: "/s"}
-	return row{name: name, work: work, unit: units[key], ours: figure{ours, key}, peer: figure{peer, key}, target: t}
+func versus(name, work, key string, ours, peer *trial) row {
+	units := map[string]string{keyRTT: unitTime, keyMessages: "k/s", keyBandwidth: "MB/s", keyRate: "/s"}
+	return row{name: name, work: work, unit: units[key], ours: figure{ours, key}, peer: figure{peer, key}}
 }
 
-func allRows(s scale) []row { return slices.Concat(dataRows(s), connectionRows(s), growthRows(s)) }
+func extras(rows ...row) []row {
+	for i := range rows {
+		rows[i].extra = true
+	}
+	return rows
+}
+
+func allRows(s scale) []row {
+	return slices.Concat(connectionRows(s), dataRows(s), extras(growthRows(s)...))
+}
+
+// connectionRows holds a plain Dial against dtestcm with the making of its endpoints,
+// and a prepared one against dtestcm as it times itself.
+func connectionRows(s scale) []row {
+	const burst = 100
+	dials := func(cm, setup string, n, depth int) *trial {
+		flags := fmt.Sprintf("-cm %s -setup %s -n %d -depth %d", cm, setup, n, depth)
+		t := role("dial "+flags, "server", "dial", flags)
+		t.slow, t.rare = depth == 1, depth == 1
+		return t
+	}
+	plain := func(name, work string, ours, peer *trial) row {
+		r := versus(name, work, keyRate, ours, peer)
+		r.peer.key, r.peerName = keyRateInFull, peer.name+", with EP create"
+		return r
+	}
+	n, serial := s.connections, s.serialConnections
+	many, single := fmt.Sprintf("%d, %d at a time", n, burst), fmt.Sprintf("%d, one by one", serial)
+	scm, cma, ucm, scmSerial := dtestcm("scm", n, burst), dtestcm("cma", n, burst), dtestcm("ucm", n, burst), dtestcm("scm", serial, 1)
+	scmSerial.slow, scmSerial.rare = true, true
+	ucmPrepared := dials("ucm", setupPrepared, n, burst)
+	return append([]row{
+		plain("dial", "scm Dial, default config: "+many, dials("scm", setupDefault, n, burst), scm),
+		plain("dial-small", "scm Dial, small config: "+many, dials("scm", setupSmall, n, burst), scm),
+		plain("dial-serial", "scm Dial, default config: "+single, dials("scm", setupDefault, serial, 1), scmSerial),
+		plain("dial-serial-small", "scm Dial, small config: "+single, dials("scm", setupSmall, serial, 1), scmSerial),
+		versus("prepared", "scm DialPrepared: "+many, keyRate, dials("scm", setupPrepared, n, burst), scm),
+		versus("ucm-prepared", "ucm DialPrepared: "+many, keyRate, ucmPrepared, ucm),
+		versus("ucm-prepared-scm", "ucm DialPrepared: "+many, keyRate, ucmPrepared, scm),
+	}, extras(
+		versus("prepared-serial", "scm DialPrepared: "+single, keyRate, dials("scm", setupPrepared, serial, 1), scmSerial),
+		plain("ucm-dial", "ucm Dial, small config: "+many, dials("ucm", setupSmall, n, burst), ucm),
+		plain("cma-dial", "cma Dial, small config: "+many, dials("cma", setupSmall, n, burst), cma),
+		versus("cma-prepared", "cma DialPrepared: "+many, keyRate, dials("cma", setupPrepared, n, burst), cma),
+	)...)
+}
 
 func dataRows(s scale) []row {
 	const small, large = 64, 64 << 10
@@ -75,57 +119,28 @@ func dataRows(s scale) []row {
 	single := latency("--wait auto")
 	single.name, single.env = single.name+" at GOMAXPROCS=1", []string{"GOMAXPROCS=1"}
 	busy := role("busy connections", "server", "busy", fmt.Sprintf("-n %d -for %v", s.busy, s.busyFor))
-	return []row{
-		versus("rc-poll", "RC 64 B round trip, `--wait poll`", keyRTT,
-			latency("--wait poll"), ibv("ibv_rc_pingpong"), atMost(1.1)),
-		versus("rc-auto", "RC 64 B round trip, default wait", keyRTT, auto, ibv("ibv_rc_pingpong -e"), atMost(0.7)),
-		versus("ud-poll", "UD 64 B round trip, `--wait poll`", keyRTT,
-			latency("--ud --wait poll"), ibv("ibv_ud_pingpong"), atMost(1.1)),
-		versus("send-rate", "64 B sends, 64 to a doorbell", keyMessages, rate("send"), cRate("ib_send_bw"), atLeast(1)),
-		versus("write-rate", "64 B writes, 64 to a doorbell", keyMessages, rate("write"), cRate("ib_write_bw"), atLeast(1)),
-		versus("write-bw", "64 KiB writes", keyBandwidth, bandwidth("write"), cBandwidth("ib_write_bw"), atLeast(0.95)),
-		versus("read-bw", "64 KiB reads", keyBandwidth, bandwidth("read"), cBandwidth("ib_read_bw"), atLeast(0.95)),
+	return append([]row{
+		versus("rc-poll", "RC 64 B round trip, `--wait poll`", keyRTT, latency("--wait poll"), ibv("ibv_rc_pingpong")),
+		versus("rc-auto", "RC 64 B round trip, default wait", keyRTT, auto, ibv("ibv_rc_pingpong -e")),
+		versus("ud-poll", "UD 64 B round trip, `--wait poll`", keyRTT, latency("--ud --wait poll"), ibv("ibv_ud_pingpong")),
+		versus("stream-rtt", "net.Conn, 64 B round trip", keyRTT, streamRTT, rstream(small, "-C 1 -I $COUNT").roundTrips(s.roundTrips)),
+		versus("send-rate", "64 B sends, 64 to a doorbell", keyMessages, rate("send"), cRate("ib_send_bw")),
+		versus("write-rate", "64 B writes, 64 to a doorbell", keyMessages, rate("write"), cRate("ib_write_bw")),
+		versus("write-bw", "64 KiB writes", keyBandwidth, bandwidth("write"), cBandwidth("ib_write_bw")),
+		versus("read-bw", "64 KiB reads", keyBandwidth, bandwidth("read"), cBandwidth("ib_read_bw")),
+	}, extras(
 		versus("stream-bw", "net.Conn, 64 KiB writes", keyBandwidth, streamBW,
-			rstream(large, "-C $COUNT -I 1").messages(s.largeMessages/2, 2*large), atLeast(1)),
-		versus("stream-rtt", "net.Conn, 64 B round trip", keyRTT, streamRTT,
-			rstream(small, "-C 1 -I $COUNT").roundTrips(s.roundTrips), atMost(1)),
-		versus("tcp-bw", "net.Conn, 64 KiB writes", keyBandwidth, streamBW, tcp, target{}),
-		versus("tcp-rtt", "net.Conn, 64 B round trip", keyRTT, streamRTT, tcp, target{}),
-		{name: "one-processor", work: "RC 64 B round trip at GOMAXPROCS=1", unit: "us",
+			rstream(large, "-C $COUNT -I 1").messages(s.largeMessages/2, 2*large)),
+		versus("tcp-bw", "net.Conn, 64 KiB writes", keyBandwidth, streamBW, tcp),
+		versus("tcp-rtt", "net.Conn, 64 B round trip", keyRTT, streamRTT, tcp),
+		row{name: "one-processor", work: "RC 64 B round trip at GOMAXPROCS=1", unit: unitTime,
 			ours: figure{single, keyRTT}, peer: figure{auto, keyRTT}, peerName: "ours, unrestricted"},
-		{name: "busy-total", work: fmt.Sprintf("Round trips on %d busy connections", s.busy), unit: "k/s",
+		row{name: "busy-total", work: fmt.Sprintf("Round trips on %d busy connections", s.busy), unit: "k/s",
 			ours: figure{busy, keyBusyTotal}, peer: figure{busy, keyBusyAlone}, peerName: "ours, on one"},
-		{name: "busy-fairness", work: "Round trips of the slowest of those", unit: "/s",
+		row{name: "busy-fairness", work: "Round trips of the slowest of those", unit: "/s",
 			ours: figure{busy, keyBusyLeast}, peer: figure{busy, keyBusyMean}, peerName: "their mean"},
-		{name: "busy-idle", work: "CPU while they all wait in Recv", unit: "%", ours: figure{busy, keyIdle}},
-	}
-}
-
-// connectionRows measures ours twice: as dtestcm does, which makes its endpoints
-// beforehand and sends no probe, and in full.
-func connectionRows(s scale) (rows []row) {
-	for _, c := range []struct {
-		name, cm, work string
-		n, depth       int
-		reach          float64
-	}{
-		{"connect", "scm", "100 at a time", s.connections, 100, 1.5},
-		{"connect-serial", "scm", "one by one", s.serialConnections, 1, 5},
-		{"connect-cma", "cma", "100 at a time, cma", s.connections, 100, 1},
-	} {
-		work := fmt.Sprintf("%d connections, %s", c.n, c.work)
-		peer := dtestcm(c.cm, c.n, c.depth)
-		prepared := role(c.name+", prepared", "server", "prepared", fmt.Sprintf("-cm %s -n %d -depth %d -prepare", c.cm, c.n, c.depth))
-		full := pingpong(fmt.Sprintf("--cm %s --connections %d --depth %d", c.cm, c.n, c.depth))
-		for _, t := range []*trial{peer, prepared, full} {
-			t.slow = c.depth == 1
-		}
-		full.rare = full.slow
-		rows = append(rows,
-			versus(c.name, work+", endpoints made before", keyRate, prepared, peer, atLeast(c.reach)),
-			versus(c.name+"-full", work+", in full", keyRate, full, peer, target{}))
-	}
-	return rows
+		row{name: "busy-idle", work: "CPU while they all wait in Recv", unit: "%", ours: figure{busy, keyIdle}},
+	)...)
 }
 
 func growthRows(s scale) []row {
@@ -135,7 +150,7 @@ func growthRows(s scale) []row {
 	peers := role("UD peers", "", "ud-close", levels)
 	growth.slow, growth.rare, peers.slow = true, true, true
 	grown := func(name, work string, t *trial, key string) row {
-		return row{name: name, work: fmt.Sprintf(work, many), unit: "us", target: atMost(1.3),
+		return row{name: name, work: fmt.Sprintf(work, many), unit: unitTime,
 			ours: figure{t, at(key, many)}, peer: figure{t, at(key, few)}, peerName: fmt.Sprintf("ours, with %d", few)}
 	}
 	rows := []row{

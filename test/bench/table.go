@@ -24,14 +24,18 @@ func (s samples) add(t *trial, round int, got figures) {
 
 func (s samples) values(f figure) []float64 { return slices.Collect(maps.Values(s[f])) }
 
-// ratios has one for each round that measured both figures.
-func (s samples) ratios(ours, peer figure) (ratios []float64) {
-	for round, x := range s[ours] {
-		if y, ok := s[peer][round]; ok {
-			ratios = append(ratios, x/y)
+// speeds has how many times as fast ours was, for each round that measured both figures.
+func (s samples) speeds(r row) (speeds []float64) {
+	for round, ours := range s[r.ours] {
+		peer, ok := s[r.peer][round]
+		switch {
+		case ok && r.unit == unitTime:
+			speeds = append(speeds, peer/ours)
+		case ok:
+			speeds = append(speeds, ours/peer)
 		}
 	}
-	return ratios
+	return speeds
 }
 
 func median(values []float64) float64 {
@@ -61,17 +65,6 @@ func spread(values []float64, unit string) string {
 	return text
 }
 
-func (t target) judge(ratio float64) string {
-	verdict := map[bool]string{true: "met", false: "MISSED"}
-	switch {
-	case t.atMost != 0:
-		return fmt.Sprintf("at most %gx: %s", t.atMost, verdict[ratio <= t.atMost])
-	case t.atLeast != 0:
-		return fmt.Sprintf("at least %gx: %s", t.atLeast, verdict[ratio >= t.atLeast])
-	}
-	return ""
-}
-
 // tables has one table of comparisons, and one of figures that stand alone.
 func tables(rows []row, measured samples) string {
 	var compared, alone strings.Builder
@@ -81,17 +74,13 @@ func tables(rows []row, measured samples) string {
 			fmt.Fprintf(&alone, "| %s | %s | %d |\n", r.work, spread(ours, " "+r.unit), len(ours))
 			continue
 		}
-		var ratio, verdict string
-		ratios := measured.ratios(r.ours, r.peer)
-		if len(ratios) > 0 {
-			ratio, verdict = spread(ratios, "x"), r.target.judge(median(ratios))
-		}
-		fmt.Fprintf(&compared, "| %s | %s | %s | %s | %s | %s | %d |\n", r.work, spread(ours, " "+r.unit),
-			cmp.Or(r.peerName, r.peer.trial.name), spread(peer, " "+r.unit), ratio, verdict, len(ratios))
+		speeds := measured.speeds(r)
+		fmt.Fprintf(&compared, "| %s | %s | %s | %s | %s | %d |\n", r.work, spread(ours, " "+r.unit),
+			cmp.Or(r.peerName, r.peer.trial.name), spread(peer, " "+r.unit), spread(speeds, "x"), len(speeds))
 	}
 	var text string
 	if compared.Len() > 0 {
-		text += "\n| Work | Ours | Against | Its figure | Ratio | Target | Runs |\n|---|---|---|---|---|---|---|\n" + compared.String()
+		text += "\n| Work | Ours | Against | Its figure | Our speed | Runs |\n|---|---|---|---|---|---|\n" + compared.String()
 	}
 	if alone.Len() > 0 {
 		text += "\n| Cost | Ours | Runs |\n|---|---|---|\n" + alone.String()

@@ -14,7 +14,7 @@ import (
 type figures map[string]float64
 
 // trial is a run of a server and its client. Its command lines are split at
-// spaces, and then have the variables of rig.expand.
+// spaces. They and env have the variables of rig.expand.
 type trial struct {
 	name           string
 	server, client string // there need be no server
@@ -54,20 +54,17 @@ func pingpong(flags string) *trial {
 		ready:  saysListening,
 		parse: func(output string) (figures, error) {
 			var r struct {
-				Verified    bool
-				Lost        int
-				RTT         struct{ Mean float64 } `json:"rtt_us"`
-				Messages    float64                `json:"msgs_per_sec"`
-				Bytes       float64                `json:"bytes_per_sec"`
-				Connections float64                `json:"conns_per_sec"`
+				Verified bool
+				Lost     int
+				RTT      struct{ Mean float64 } `json:"rtt_us"`
+				Messages float64                `json:"msgs_per_sec"`
+				Bytes    float64                `json:"bytes_per_sec"`
 			}
 			switch err := json.Unmarshal([]byte(output), &r); {
 			case err != nil:
 				return nil, err
 			case !r.Verified || r.Lost > 0:
 				return nil, errors.New("not every payload was verified")
-			case r.Connections > 0:
-				return figures{keyRate: r.Connections}, nil
 			}
 			return figures{keyRTT: r.RTT.Mean, keyMessages: r.Messages / 1e3, keyBandwidth: r.Bytes / 1e6}, nil
 		},
@@ -90,8 +87,8 @@ func role(name, server, client, flags string) *trial {
 }
 
 // cTool runs a program that is a client if it is also given clientFlags. The
-// group in pattern is the number that convert gets.
-func cTool(name, flags, clientFlags, pattern string, convert func(float64) figures) *trial {
+// groups in pattern are the numbers that convert gets.
+func cTool(name, flags, clientFlags, pattern string, convert func([]float64) figures) *trial {
 	re := regexp.MustCompile(pattern)
 	return &trial{
 		name: name, server: name + " " + flags, client: name + " " + flags + " " + clientFlags, foreign: true,
@@ -101,33 +98,37 @@ func cTool(name, flags, clientFlags, pattern string, convert func(float64) figur
 			if match == nil {
 				return nil, errors.New("it printed no result")
 			}
-			value, err := strconv.ParseFloat(match[1], 64)
-			if err != nil || value <= 0 {
-				return nil, fmt.Errorf("its result is %s", match[1])
+			var values []float64
+			for _, text := range match[1:] {
+				value, err := strconv.ParseFloat(text, 64)
+				if err != nil || value <= 0 {
+					return nil, fmt.Errorf("its result is %s", text)
+				}
+				values = append(values, value)
 			}
-			return convert(value), nil
+			return convert(values), nil
 		},
 	}
 }
 
 func ibvPingpong(name string) *trial {
 	const flags = "-d $DEVICE -g $GID -p $PORT -s 64 -n $COUNT"
-	return cTool(name, flags, "$ADDR", `= ([\d.]+) usec/iter`, func(us float64) figures { return figures{keyRTT: us} })
+	return cTool(name, flags, "$ADDR", `= ([\d.]+) usec/iter`, func(us []float64) figures { return figures{keyRTT: us[0]} })
 }
 
 // perftest posts half the depth to a doorbell and signals the last, as ours does.
 func perftest(name string, size, depth int) *trial {
 	flags := fmt.Sprintf("-d $DEVICE -x $GID -p $PORT -F -N -s %d -n $COUNT -t %d -l %d -Q %[3]d", size, depth, depth/2)
-	return cTool(name, flags, "$ADDR", `MsgRate\[Mpps\]\s+(?:\S+\s+){4}([\d.]+)`, func(millions float64) figures {
-		return figures{keyMessages: millions * 1e3, keyBandwidth: millions * float64(size)}
+	return cTool(name, flags, "$ADDR", `MsgRate\[Mpps\]\s+(?:\S+\s+){4}([\d.]+)`, func(millions []float64) figures {
+		return figures{keyMessages: millions[0] * 1e3, keyBandwidth: millions[0] * float64(size)}
 	})
 }
 
 // rstream sends -C messages one way and then the other, -I times.
 func rstream(size int, counts string) *trial {
 	flags := fmt.Sprintf("-p $PORT -S %d %s", size, counts)
-	t := cTool("rstream", flags, "-s $ADDR", `custom .* ([\d.]+)\n`, func(usOneWay float64) figures {
-		return figures{keyRTT: 2 * usOneWay, keyBandwidth: float64(size) / usOneWay}
+	t := cTool("rstream", flags, "-s $ADDR", `custom .* ([\d.]+)\n`, func(usOneWay []float64) figures {
+		return figures{keyRTT: 2 * usOneWay[0], keyBandwidth: float64(size) / usOneWay[0]}
 	})
 	t.ready = listensOnRDMA
 	return t
@@ -139,8 +140,14 @@ const dtestcmPort = 15828
 // dtestcm exits 0 even after failed connections, so its pattern asks for more.
 func dtestcm(provider string, connections, depth int) *trial {
 	name := fmt.Sprintf("dtestcm -P %s -c %d -b %d -w", provider, connections, depth)
-	pattern := fmt.Sprintf(`(?s)ALL %d CONNECTED on Client.*CPS +([\d.]+)`, connections)
-	t := cTool(name, "-p $PORT", "-h $ADDR", pattern, func(rate float64) figures { return figures{keyRate: rate} })
+	pattern := fmt.Sprintf(`(?s)ALL %d CONNECTED on Client.*EP create: +([\d.]+) usec avg.*CPS +([\d.]+)`, connections)
+	t := cTool(name, "-p $PORT", "-h $ADDR", pattern, func(got []float64) figures {
+		usToCreate, rate := got[0], got[1]
+		return figures{keyRate: rate, keyRateInFull: 1 / (1/rate + usToCreate/1e6)}
+	})
+	if provider == "ucm" {
+		t.env = []string{"LD_PRELOAD=$SHIM"}
+	}
 	t.ready = func(context.Context, *rig, string) (bool, error) { return listensOnTCP(dtestcmPort) }
 	return t
 }

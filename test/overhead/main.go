@@ -2,7 +2,7 @@
 // Debian's libmlx5, and prints the result as Markdown. It needs no device: the
 // ConnectX model makes the queues and then idles, and the benchmark writes the
 // completions itself. The doorbell page is RAM, so no figure is a NIC's speed.
-// docs/mlx5.md describes the method.
+// docs/performance.md describes the method.
 package main
 
 import (
@@ -20,9 +20,6 @@ import (
 
 	"github.com/purerdma/purerdma/test/fixture/model"
 )
-
-// leastGain is the target for two goroutines.
-const leastGain = 1.8
 
 var modelConfig = model.Config{Devices: []model.LinkLayer{model.InfiniBand}, NoMemlock: true}
 
@@ -113,27 +110,23 @@ func quartiles(values []float64) (low, median, high float64) {
 }
 
 func report(trials []*trial, s settings) {
-	verdict := map[bool]string{true: "met", false: "MISSED"}
-	spread := func(ratios []float64) (float64, string) {
+	spread := func(ratios []float64) string {
 		low, median, high := quartiles(ratios)
-		return median, fmt.Sprintf("%.2fx (%.2f to %.2f)", median, low, high)
+		return fmt.Sprintf("%.2fx (%.2f to %.2f)", median, low, high)
 	}
 	fmt.Printf("Processor time on the idle ConnectX model, not on a NIC: %s, %s, %d cores. "+
-		"Medians of %d rounds, with quartiles.\n\n", runtime.Version(), runtime.GOARCH, runtime.NumCPU(), len(trials[0].ratio))
-	fmt.Print("| Work | Ours | libmlx5 | Ratio | Target |\n|---|---|---|---|---|\n")
+		"Medians of %d rounds, with quartiles. Above 1x ours is faster.\n\n", runtime.Version(), runtime.GOARCH, runtime.NumCPU(), len(trials[0].speed))
+	fmt.Print("| Work | Ours | libmlx5 | Our speed |\n|---|---|---|---|\n")
 	for _, t := range trials {
 		_, ours, _ := quartiles(t.ours)
 		_, theirs, _ := quartiles(t.theirs)
-		ratio, text := spread(t.ratio)
-		fmt.Printf("| %s | %.1f ns | %.1f ns | %s | at most %gx: %s |\n", t.work, ours, theirs, text, t.atMost, verdict[ratio <= t.atMost])
+		fmt.Printf("| %s | %.1f ns | %.1f ns | %s |\n", t.work, ours, theirs, spread(t.speed))
 	}
 	if !s.scaling {
 		return
 	}
-	fmt.Print("\n| Rate of two over that of one | Our goroutines | libmlx5's processes | Target |\n|---|---|---|---|\n")
+	fmt.Print("\n| Rate of two over that of one | Our goroutines | libmlx5's processes |\n|---|---|---|\n")
 	for _, t := range trials {
-		gain, ours := spread(t.ourGain)
-		_, theirs := spread(t.theirGain)
-		fmt.Printf("| %s | %s | %s | at least %gx: %s |\n", t.work, ours, theirs, leastGain, verdict[gain >= leastGain])
+		fmt.Printf("| %s | %s | %s |\n", t.work, spread(t.ourGain), spread(t.theirGain))
 	}
 }

@@ -37,7 +37,7 @@ func TestEveryRowRuns(t *testing.T) {
 	const time, ratio = ` \d+\.\d ns \|`, ` \d+\.\d\dx \(.*\) \|`
 	for _, r := range rows {
 		start := `(?m)^\| ` + regexp.QuoteMeta(r.work) + ` \|`
-		assert.Regexp(t, start+time+time+ratio+" at most", string(output))
-		assert.Regexp(t, start+ratio+ratio+" at least", string(output))
+		assert.Regexp(t, start+time+time+ratio+"$", string(output))
+		assert.Regexp(t, start+ratio+ratio+"$", string(output))
 	}
 }

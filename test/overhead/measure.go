@@ -27,7 +27,7 @@ type trial struct {
 	loops [2]loop
 	each  time.Duration // about what the work takes, a thousand times
 
-	ours, theirs, ratio []float64
+	ours, theirs, speed []float64
 	// The rate on two goroutines, or in two processes, over the rate on one.
 	ourGain, theirGain []float64
 }
@@ -106,7 +106,7 @@ func (t *trial) compare(libmlx5 *peer) (err error) {
 	t.each = 1000 * ours / time.Duration(count)
 	t.ours = append(t.ours, float64(ours)/float64(count))
 	t.theirs = append(t.theirs, float64(theirs)/float64(count))
-	t.ratio = append(t.ratio, float64(ours)/float64(theirs))
+	t.speed = append(t.speed, float64(theirs)/float64(ours))
 	return errors.Join(ourErr, theirErr)
 }
 

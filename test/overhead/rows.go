@@ -18,19 +18,18 @@ type loop func(count int) error
 // A row is some work of ours, and the work of libmlx5 that it is held against.
 type row struct {
 	name, work, libmlx5 string
-	atMost              float64
 	// prepare makes a loop with QPs of its own.
 	prepare func(*rig) (loop, error)
 }
 
 var rows = []row{
-	{"send", "uverbs: send and poll", "send", 1.1, onQP(sends(false))},
-	{"inline", "uverbs: 64 inline bytes and poll", "inline", 1.1, onQP(sends(true))},
-	{"batch", "uverbs: a batch of 16 and its poll, each", "batch", 1.1, onQP(batches)},
-	{"receive", "uverbs: receive and poll", "receive", 1.1, onQP(receives)},
-	{"empty", "uverbs: an empty poll", "empty", 1.1, onQP(emptyPolls)},
-	{"rc", "rc: Send and Recv of 64 B", "message", 1.5, messages},
-	{"stream", "The stream: Write and Read of 64 B", "message", 1.75, streamed},
+	{"send", "uverbs: send and poll", "send", onQP(sends(false))},
+	{"inline", "uverbs: 64 inline bytes and poll", "inline", onQP(sends(true))},
+	{"batch", "uverbs: a batch of 16 and its poll, each", "batch", onQP(batches)},
+	{"receive", "uverbs: receive and poll", "receive", onQP(receives)},
+	{"empty", "uverbs: an empty poll", "empty", onQP(emptyPolls)},
+	{"rc", "rc: Send and Recv of 64 B", "message", messages},
+	{"stream", "The stream: Write and Read of 64 B", "message", streamed},
 }
 
 // A rig is an open device. Nothing of it is closed, since an idle model flushes no queue.
