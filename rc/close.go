@@ -8,6 +8,7 @@ import (
 	"math"
 	"net"
 	"os"
+	"slices"
 	"time"
 
 	"github.com/purerdma/purerdma/internal/provider"
@@ -244,25 +245,31 @@ func (e *Endpoint) free() error {
 	e.registering.Lock()
 	defer e.registering.Unlock()
 	var owned map[*registration]bool
+	var sound bool // no error has been seen that could be the CQ's
 	if e.cq != nil {
 		e.q.Lane.Lock()
 		owned, e.owned = e.owned, nil
 		clear(e.buffers)
+		e.freed, sound = true, e.failure == net.ErrClosed || e.failure == ErrPeerClosed
+		if e.cells.busy != 0 { // an atomic that has completed may not have read its result yet
+			e.cells.Bytes = slices.Clone(e.cells.Bytes)
+		}
 		e.q.Lane.Unlock()
 	}
 
-	var errs []error
+	var stuck error // the QP could still write to the CQ and the buffers, so they stay with the device
 	if e.qp != nil {
-		errs = append(errs, e.qp.Close())
+		stuck = e.qp.Close()
 	}
-	if e.cq != nil {
-		errs = append(errs, e.cq.Close())
+	errs := []error{stuck}
+	if e.cq != nil && stuck == nil {
+		errs = append(errs, e.pool.putCQ(e.cq, e.cfg.cqSize(), sound))
 	}
 	for r := range owned {
 		errs = append(errs, r.close())
 	}
-	if e.slab != nil {
-		errs = append(errs, e.slab.Close())
+	if e.piece.slab != nil && stuck == nil {
+		errs = append(errs, poolOf(e.pd).putBuffers(e.piece))
 	}
 	if e.stream != nil && e.stream.mr != nil {
 		errs = append(errs, e.stream.mr.Close())

@@ -24,7 +24,8 @@ type Endpoint struct {
 	pd, ownPD *uverbs.PD
 	cq        *uverbs.CQ
 	qp        *uverbs.QP
-	slab      *uverbs.MR
+	piece     piece
+	pool      *pool // of the PD that Prepare was given
 	stream    *Conn // nil unless it is from PrepareStream
 
 	// destroyed is closed when the QP is destroyed and OnEnd has returned.
@@ -51,6 +52,7 @@ type Endpoint struct {
 	// The last send and the number of receives that the device has given back,
 	// with any status. Unlike q's counts, these go on after the end.
 	sendsReturned, receivesReturned uint64
+	freed                           bool // the CQ and the buffers may be another endpoint's
 	sendFailed                      bool // a send has completed with an error
 
 	sizes     sizeCheck
@@ -121,6 +123,9 @@ func (e *Endpoint) await(ctx context.Context, line *queue.Line, done func() bool
 // progress records the completions. It ends the connection if one has failed, or
 // if the peer has disconnected and nothing is in flight.
 func (e *Endpoint) progress() {
+	if e.freed {
+		return
+	}
 	var failed *failedRequest
 	for polled := e.q.Polled[:]; len(polled) == len(e.q.Polled); {
 		n, err := e.q.Lane.Poll(polled)

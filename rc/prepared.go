@@ -9,7 +9,6 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/purerdma/purerdma/internal/queue"
 	"github.com/purerdma/purerdma/internal/verbs"
 	"github.com/purerdma/purerdma/uverbs"
 )
@@ -33,29 +32,45 @@ func prepare(pd *uverbs.PD, port int, cfg *Config, stream *Conn) (*Prepared, err
 	if pd == nil {
 		return nil, opError("prepare", fmt.Errorf("no PD: %w", os.ErrInvalid))
 	}
-	e := &Endpoint{pd: pd, port: port, stream: stream, destroyed: make(chan struct{})}
-	if err := e.build(cfg); err != nil {
-		return nil, opError("prepare", errors.Join(err, e.free()))
+	now, pool := time.Now(), poolOf(pd)
+	e := newEndpoint(pool, port)
+	e.stream = stream
+	if err := e.configure(cfg, now); err != nil {
+		return nil, opError("prepare", err)
+	}
+	pool.count(now)
+	if spare := pool.takeSpare(e); spare != nil {
+		return &Prepared{e: spare}, nil
+	}
+	if err := e.build(); err != nil {
+		err = errors.Join(err, e.free())
+		pool.Drop()
+		return nil, opError("prepare", err)
 	}
 	return &Prepared{e: e}, nil
 }
 
-// build makes what free frees. It needs no lock.
-func (e *Endpoint) build(cfg *Config) error {
-	dev := e.pd.Device()
-	e.caps = &verbs.DeviceOf(dev).Caps
-	port, err := dev.Port(e.port)
+func newEndpoint(p *pool, port int) *Endpoint {
+	return &Endpoint{pool: p, pd: p.pd, port: port, caps: &verbs.DeviceOf(p.pd.Device()).Caps, destroyed: make(chan struct{})}
+}
+
+// configure checks cfg against the port and completes it. It needs no lock.
+func (e *Endpoint) configure(cfg *Config, now time.Time) error {
+	port, err := e.pool.queryPort(e.port, now)
 	if err != nil {
 		return err
 	}
 	if port.State != uverbs.PortActive {
 		return e.portDown()
 	}
-	if e.cfg, err = cfg.withDefaults(dev.Attr(), port); err != nil {
-		return err
-	}
+	e.cfg, err = cfg.withDefaults(e.pd.Device().Attr(), port)
+	return err
+}
+
+// build makes what free frees. It needs no lock.
+func (e *Endpoint) build() (err error) {
 	if e.cfg.PrivatePD {
-		if e.ownPD, err = dev.NewPD(); err != nil {
+		if e.ownPD, err = e.pd.Device().NewPD(); err != nil {
 			return err
 		}
 		e.pd = e.ownPD
@@ -63,7 +78,7 @@ func (e *Endpoint) build(cfg *Config) error {
 	if err := e.buildQueues(); err != nil {
 		return err
 	}
-	if e.cq, err = dev.NewCQ(e.cfg.SendDepth + e.cfg.RecvDepth); err != nil {
+	if e.cq, err = e.pool.getCQ(e.cfg.cqSize()); err != nil {
 		return err
 	}
 	e.q.Lane, e.q.Wait = verbs.LaneOf(e.cq), verbs.WaitMode(e.cfg.Wait)
@@ -88,33 +103,42 @@ func (e *Endpoint) build(cfg *Config) error {
 	return e.q.Receives.Post(e.q.QP)
 }
 
-// buildQueues registers one slab, and cuts it into the atomics' result cells,
-// the receive buffers and Send's staging ring.
-func (e *Endpoint) buildQueues() error {
+// buildQueues gets one piece of registered memory, and cuts it into the atomics'
+// result cells, the receive buffers and Send's staging ring.
+func (e *Endpoint) buildQueues() (err error) {
 	c := &e.cfg
-	staging, buffers := int64(c.MaxMessage)*int64(min(c.SendDepth, stagedMessages)), c.RecvDepth
+	receives, staging := c.bufferSizes()
 	if c.UserReceives {
-		buffers, e.buffers = 0, make([]Buffer, c.RecvDepth)
+		e.buffers = make([]Buffer, c.RecvDepth)
 	}
 	if e.stream != nil {
 		// A stream's data lands in its ring, so its receives share one buffer.
-		staging, buffers = int64(e.stream.cfg.WriteBuffer), 1
+		receives, staging = int64(c.MaxMessage), int64(e.stream.cfg.WriteBuffer)
 		if err := e.stream.open(e); err != nil {
 			return err
 		}
 	}
-	slab, err := queue.NewSlab(cellCount*cellSize + int64(buffers)*int64(c.MaxMessage) + staging)
-	if err != nil {
+	e.piece, err = poolOf(e.pd).getBuffers(cellCount*cellSize + receives + staging)
+	if err != nil && e.stream == nil {
 		return fmt.Errorf("with MaxMessage %d and RecvDepth %d, %w", c.MaxMessage, c.RecvDepth, err)
-	}
-	if e.slab, err = e.pd.Register(slab, uverbs.AccessLocalWrite); err != nil {
+	} else if err != nil {
 		return err
 	}
-	memory := queue.Memory{Bytes: slab, Addr: e.slab.Addr(), LKey: e.slab.LKey()}
+	memory := e.piece.memory()
 	e.cells.Memory = memory.Cut(cellCount * cellSize)
-	e.q.Receives.Init(c.RecvDepth, c.MaxMessage, memory.Cut(buffers*c.MaxMessage))
+	e.q.Receives.Init(c.RecvDepth, c.MaxMessage, memory.Cut(int(receives)))
 	e.q.Sends.Init(c.SendDepth, e.caps.Inline, memory.Cut(int(staging)))
 	return nil
+}
+
+func (c *Config) cqSize() int { return c.SendDepth + c.RecvDepth }
+
+// bufferSizes returns the bytes of the receive buffers and of the staging ring.
+func (c *Config) bufferSizes() (receives, staging int64) {
+	if !c.UserReceives {
+		receives = int64(c.MaxMessage) * int64(c.RecvDepth)
+	}
+	return receives, int64(c.MaxMessage) * int64(min(c.SendDepth, stagedMessages))
 }
 
 // QPN returns the number of the endpoint's queue pair.

@@ -1,6 +1,7 @@
 package uverbs
 
 import (
+	"errors"
 	"fmt"
 	"net"
 	"slices"
@@ -52,8 +53,19 @@ type registry struct {
 	pinned  int64
 }
 
-// create makes o by calling build, while its parents and the device stay open.
+// create makes o by calling build, while its parents and the device stay open. If a
+// limit refuses it, the endpoints' caches give way, and build runs again.
 func (d *Device) create(o *object, self resource, kind abi.Object, parents []*object, build func() error) error {
+	cached := verbs.CachesFilled()
+	err := d.createOnce(o, self, kind, parents, build)
+	if cached && (errors.Is(err, sys.ENOMEM) || errors.Is(err, sys.EAGAIN)) {
+		verbs.DropCaches()
+		err = d.createOnce(o, self, kind, parents, build)
+	}
+	return err
+}
+
+func (d *Device) createOnce(o *object, self resource, kind abi.Object, parents []*object, build func() error) error {
 	return d.command("create "+kind.String(), func() error {
 		if d.provider == nil {
 			_, unsupported := verbs.ProviderFor(d.driver)

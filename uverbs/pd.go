@@ -1,10 +1,18 @@
 package uverbs
 
-import "github.com/purerdma/purerdma/internal/abi"
+import (
+	"github.com/purerdma/purerdma/internal/abi"
+	"github.com/purerdma/purerdma/internal/verbs"
+)
+
+type pdRef = verbs.PDRef
 
 // PD is a protection domain. A QP, and so its peer, can reach only the memory
 // registered in the QP's own PD.
-type PD struct{ obj object }
+type PD struct {
+	pdRef
+	obj object
+}
 
 // NewPD makes a protection domain.
 func (d *Device) NewPD() (*PD, error) {
@@ -23,7 +31,10 @@ func (d *Device) NewPD() (*PD, error) {
 func (pd *PD) Device() *Device { return pd.obj.dev }
 
 // Close frees the PD. It fails with EBUSY while an object made from it is open.
-func (pd *PD) Close() error { return pd.obj.Close() }
+func (pd *PD) Close() error {
+	verbs.PDOf(pd).CloseCache()
+	return pd.obj.Close()
+}
 
 func (pd *PD) destroy() error { return pd.obj.destroyHandle() }
 func (*PD) release()          {}

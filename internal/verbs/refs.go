@@ -11,6 +11,8 @@ type (
 	QPRef struct{ qp QP }
 	// AHRef is embedded in uverbs.AH.
 	AHRef struct{ ah provider.AH }
+	// PDRef is embedded in uverbs.PD.
+	PDRef struct{ pd PD }
 	// DeviceRef is embedded in uverbs.Device.
 	DeviceRef struct{ device Device }
 )
@@ -18,6 +20,7 @@ type (
 func (r *LaneRef) innerLane() *Lane       { return &r.lane }
 func (r *QPRef) innerQP() *QP             { return &r.qp }
 func (r *AHRef) innerAH() *provider.AH    { return &r.ah }
+func (r *PDRef) innerPD() *PD             { return &r.pd }
 func (r *DeviceRef) innerDevice() *Device { return &r.device }
 
 // LaneOf returns the lane of a *uverbs.CQ.
@@ -28,6 +31,9 @@ func QPOf(qp interface{ innerQP() *QP }) *QP { return qp.innerQP() }
 
 // AHOf returns what a request needs of a *uverbs.AH.
 func AHOf(ah interface{ innerAH() *provider.AH }) *provider.AH { return ah.innerAH() }
+
+// PDOf returns what the endpoints of a *uverbs.PD share.
+func PDOf(pd interface{ innerPD() *PD }) *PD { return pd.innerPD() }
 
 // DeviceOf returns what is known of a *uverbs.Device.
 func DeviceOf(dev interface{ innerDevice() *Device }) *Device { return dev.innerDevice() }
