@@ -22,14 +22,14 @@ import (
 )
 
 type settings struct {
-	program    string
-	shim       string
-	short      bool
-	rows       string
-	rounds     int
-	slowRounds int
-	tiny       bool
-	timeout    time.Duration
+	program         string
+	shim            string
+	short           bool
+	rows            string
+	rounds          int
+	slowRounds      int
+	tiny            bool
+	timeout, runFor time.Duration
 }
 
 func main() {
@@ -49,6 +49,7 @@ func main() {
 	flag.IntVar(&s.slowRounds, "slow-rounds", 3, "the same for the rows that make thousands of connections one by one, or keep them open")
 	flag.BoolVar(&s.tiny, "tiny", false, "do almost no work, to see that the rows run")
 	flag.DurationVar(&s.timeout, "timeout", 30*time.Second, "limit for one run, and ten times that for a slow one")
+	flag.DurationVar(&s.runFor, "run-for", time.Second, "about how long one run of a row that moves data lasts")
 	list := flag.Bool("list", false, "list the rows")
 	flag.Parse()
 	if flag.NArg() > 0 || s.rounds < 1 || s.slowRounds < 1 {
@@ -78,7 +79,7 @@ func bench(ctx context.Context, s settings, out io.Writer) error {
 	}
 	size := fullScale
 	if s.tiny {
-		size = tinyScale
+		size, s.runFor = tinyScale, 0
 	}
 	rows := slices.DeleteFunc(allRows(size), func(r row) bool { return s.short && r.extra || !chosen.MatchString(r.name) })
 	if len(rows) == 0 {
@@ -90,7 +91,7 @@ func bench(ctx context.Context, s settings, out io.Writer) error {
 	}
 	defer r.close()
 	start := time.Now()
-	measured, err := measure(ctx, r, groupsOf(rows), size.runFor)
+	measured, err := measure(ctx, r, groupsOf(rows), s.runFor)
 	_, writeErr := io.WriteString(out, r.heading(time.Since(start))+tables(rows, measured))
 	return errors.Join(err, writeErr)
 }

@@ -7,19 +7,19 @@ import (
 )
 
 // scale is how much work a run does. The counts of round trips and messages grow
-// until a run lasts about runFor, if that is set.
+// until a run lasts about -run-for.
 type scale struct {
 	roundTrips, smallMessages, largeMessages int
 	connections, serialConnections           int
 	open                                     [3]int // connections or UD peers, for the growth of costs
 	samples                                  int    // handshakes timed at each of those
 	busy                                     int
-	busyFor, runFor                          time.Duration
+	busyFor                                  time.Duration
 }
 
 var (
-	fullScale = scale{2000, 16384, 256, 1000, 2000, [3]int{100, 1000, 10000}, 51, 100, 500 * time.Millisecond, time.Second}
-	tinyScale = scale{5, 128, 32, 4, 3, [3]int{2, 4, 8}, 3, 3, 20 * time.Millisecond, 0}
+	fullScale = scale{2000, 16384, 256, 1000, 2000, [3]int{100, 1000, 10000}, 51, 100, 500 * time.Millisecond}
+	tinyScale = scale{5, 128, 32, 4, 3, [3]int{2, 4, 8}, 3, 3, 20 * time.Millisecond}
 )
 
 // The keys of figures.
