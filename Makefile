@@ -23,7 +23,7 @@ INSTALL := scripts/install-packages.sh
 BUILD = CGO_ENABLED=0 go build -trimpath -buildvcs=false -ldflags '$(if $(VERSION),-X main.version=$(VERSION))'
 MODEL_DEMO := bin/connectx run -devices roce scripts/ping-pong.sh bin/scm-pingpong 'the ConnectX model'
 
-.PHONY: build demo bench bench-overhead test test-full test-race soak test-arm64 cross lint check-api api dist guests clean bin/rxe-guest bin/connectx
+.PHONY: build demo bench bench-overhead bench-rxe test test-full test-race soak test-arm64 cross lint check-api api dist guests clean bin/rxe-guest bin/connectx
 
 build:
 	$(BUILD) -o bin/scm-pingpong ./cmd/scm-pingpong
@@ -61,9 +61,11 @@ bench-overhead:
 	@$(INSTALL) $(TEST_PACKAGES)
 	CGO_ENABLED=0 go run -buildvcs=false ./test/overhead
 
-bench: build guests
-	CGO_ENABLED=0 go run -buildvcs=false ./test/overhead -time 5m
+bench: bench-overhead bench-rxe
+
+bench-rxe: build guests
 	@CGO_ENABLED=0 go build -buildvcs=false -o bin/bench ./test/bench
+	@gcc -O2 -shared -fPIC -o bin/ucmshim.so test/ucm/testdata/ucmshim.c -ldl
 	@status=0; for kernel in $(KERNELS); do \
 		bin/rxe-guest run -kernel $$kernel -timeout 1h bin/bench $(BENCHFLAGS) </dev/null || status=1; \
 	done; exit $$status
