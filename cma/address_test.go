@@ -110,7 +110,8 @@ func TestAnAdapterKeepsToItsDevice(t *testing.T) {
 	r.checkSettles()
 	other.checkSettles()
 
-	checkRefused(t, errorOf(other.Dial(r.ctx, r.at(link.Addr.String()), nil, nil)), "serves only port 1 of "+r.link.Name)
+	checkRefused(t, errorOf(other.Dial(r.ctx, r.at(link.Addr.String()), nil, nil)),
+		"serves only port 1 of "+r.link.Name+", and "+link.Addr.String()+" is on port 1 of "+link.Name)
 	checkError(t, errorOf(r.Dial(r.ctx, other.address, nil, nil)), syscall.ENETUNREACH, "not on port 1 of "+r.link.Name)
 	checkError(t, errorOf(r.Listen(cmtest.AnyPort(link.Addr))), syscall.EADDRNOTAVAIL, "not an address")
 	// The guest has no default route.

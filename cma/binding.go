@@ -24,6 +24,7 @@ type binding struct {
 	t        *transport
 	ids      []*id
 	addr     *net.TCPAddr
+	wildcard bool
 	requests *record.Queue[*handshake]
 }
 
@@ -46,7 +47,7 @@ func (t *transport) Listen(ctx context.Context, address string) (cm.Binding, err
 	t.WatchDevice()
 	// A port that is free in one space may be taken in the other.
 	for attempt := 1; ; attempt++ {
-		b := &binding{t: t, requests: record.NewQueue[*handshake](t.Records)}
+		b := &binding{t: t, wildcard: addr.Addr().IsUnspecified(), requests: record.NewQueue[*handshake](t.Records)}
 		if err = b.start(wanted); err == nil {
 			return b, nil
 		}
@@ -58,20 +59,54 @@ func (t *transport) Listen(ctx context.Context, address string) (cm.Binding, err
 }
 
 func (b *binding) start(wanted abi.Sockaddr) error {
-	connections, bound, err := b.t.bind(b, abi.PortSpaceTCP, wanted)
+	for _, space := range [...]abi.PortSpace{abi.PortSpaceTCP, abi.PortSpaceUDP} {
+		c, bound, err := b.t.bind(b, space, wanted)
+		if err != nil {
+			return err
+		}
+		b.addr, wanted = tcpAddr(bound), bound
+		b.ids = append(b.ids, c)
+		err = b.t.listen(c, bound)
+		if err != nil && b.wildcard {
+			c.close()
+			err = b.listenOnEach(space, err)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func listen(c *id, _ abi.Sockaddr) error { return c.do((*abi.CM).Listen) }
+
+// listenOnEach replaces a wildcard on which another device cannot listen. An iWARP
+// device takes the real TCP port for either port space, so the second always fails.
+// If the adapter's port has no address, it returns wildcardErr.
+func (b *binding) listenOnEach(space abi.PortSpace, wildcardErr error) error {
+	addrs, err := interfaceAddresses()
 	if err != nil {
-		return err
+		return errors.Join(wildcardErr, err)
 	}
-	b.ids, b.addr = append(b.ids, connections), tcpAddr(bound)
-	lookups, _, err := b.t.bind(b, abi.PortSpaceUDP, bound)
-	if err != nil {
-		return err
+	result := wildcardErr
+	for _, addr := range addrs {
+		if b.addr.IP.To4() != nil && !addr.AddrPort().Addr().Is4() {
+			continue
+		}
+		c, bound, err := b.t.bind(b, space, addr.WithPort(uint16(b.addr.Port)))
+		if errors.Is(err, sys.EADDRNOTAVAIL) { // it is not on the adapter's port
+			continue
+		}
+		if err == nil {
+			b.ids = append(b.ids, c)
+			err = b.t.listen(c, bound)
+		}
+		if err != nil {
+			return err
+		}
+		result = nil
 	}
-	b.ids = append(b.ids, lookups)
-	if err := connections.do((*abi.CM).Listen); err != nil {
-		return err
-	}
-	return lookups.do((*abi.CM).Listen)
+	return result
 }
 
 // bind returns a new cm_id, and the address that it got.
@@ -129,8 +164,12 @@ func (b *binding) handle(event *abi.CMEvent, of *id) {
 		if err := b.admit(h, event); err != nil {
 			h.Fail(err)
 		}
-	case abi.CMDeviceRemoval, abi.CMAddrChange:
-		b.Fail(eventError(event))
+	case abi.CMDeviceRemoval:
+		b.Fail(errDeviceRemoved)
+	case abi.CMAddrChange:
+		if !b.wildcard {
+			b.Fail(errAddrChanged)
+		}
 	}
 }
 
@@ -155,7 +194,8 @@ func (b *binding) admit(h *handshake, event *abi.CMEvent) (err error) {
 		return err
 	}
 	if !t.carries(&h.ends) {
-		return fmt.Errorf("the listener serves only %s, and %v is on another", t.where(), h.ends.Local.AddrPort().Addr())
+		return fmt.Errorf("the listener serves only %s, and %v is on port %d of %s",
+			t.where(), h.ends.Local.AddrPort().Addr(), h.ends.Port, deviceName(h.ends.DeviceIndex))
 	}
 	if h.IsUD() {
 		h.privateData = bytes.Clone(event.UD.Private.Bytes())

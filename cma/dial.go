@@ -39,7 +39,7 @@ func (t *transport) Dial(ctx context.Context, address string, local cm.Offer) (c
 		h.Fail(err)
 		_ = t.destroyer.await(ctx, h.record.Reaped()) // it has logged what matters
 		if !h.sent.Load() {
-			err = t.explainResolve(err, from, routed)
+			err = t.explainResolve(err, &h.ends, routed)
 		}
 		return nil, err
 	})
@@ -77,7 +77,7 @@ func (h *handshake) stepLocked(event *abi.CMEvent) (err error) {
 			return err
 		}
 		if !h.t.carries(&h.ends) {
-			return fmt.Errorf("%w: %w", h.t.routedElsewhere(h.ends.Local.AddrPort().Addr()), sys.ENETUNREACH)
+			return errOtherPort
 		}
 		h.sent.Store(true)
 		h.record.Advance(record.RepPending)
@@ -98,7 +98,13 @@ func (h *handshake) stepLocked(event *abi.CMEvent) (err error) {
 }
 
 // explainResolve adds what is known of the port and the route to the kernel's error.
-func (t *transport) explainResolve(err error, from abi.Sockaddr, routed netip.Addr) error {
+func (t *transport) explainResolve(err error, ends *abi.CMEnds, routed netip.Addr) error {
+	from := ends.Local.AddrPort().Addr()
+	if errors.Is(err, errOtherPort) {
+		other := deviceName(ends.DeviceIndex)
+		return fmt.Errorf("%w: the route leaves from %v, on port %d of %s and not on %s; %w",
+			sys.ENETUNREACH, from, ends.Port, other, t.where(), adviseOn(other))
+	}
 	if _, fromKernel := errors.AsType[sys.Errno](err); !fromKernel {
 		return err
 	}
@@ -106,11 +112,18 @@ func (t *transport) explainResolve(err error, from abi.Sockaddr, routed netip.Ad
 		return fmt.Errorf("%w: %w", err, portErr) // it has lost its routes too
 	}
 	if routed.IsValid() {
-		return fmt.Errorf("%w, and from %v: %w", t.routedElsewhere(routed), from.AddrPort().Addr(), err)
+		return fmt.Errorf("the main route leaves from %v, which is not on %s, and from %v: %w", routed, t.where(), from, err)
 	}
 	return err
 }
 
-func (t *transport) routedElsewhere(from netip.Addr) error {
-	return fmt.Errorf("the route leaves from %v, which is not on %s (OpenFor finds its device)", from, t.where())
+// adviseOn says why a device cannot be opened, or else to open it.
+func adviseOn(name string) error {
+	devices, _ := uverbs.Devices() // without them the advice stands
+	for _, d := range devices {
+		if d.Name == name && d.Err != nil {
+			return d.Err
+		}
+	}
+	return errors.New("open that one, as OpenFor does")
 }

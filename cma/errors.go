@@ -12,6 +12,7 @@ import (
 
 var (
 	errBacklog       = errors.New("too many requests wait for the listener")
+	errOtherPort     = errors.New("the route leaves by another port")
 	errNoListener    = fmt.Errorf("%w: nothing listens on that rdma_cm port", sys.ECONNREFUSED)
 	errDeviceRemoved = fmt.Errorf("the RDMA device is being removed: %w", sys.ENODEV)
 	errAddrChanged   = fmt.Errorf("the local address has moved to another port, as in a bond's failover: %w", sys.ENETRESET)

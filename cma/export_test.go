@@ -3,6 +3,7 @@ package cma
 import (
 	"encoding/binary"
 	"sync"
+	"syscall"
 
 	"github.com/purerdma/purerdma/internal/abi"
 	"github.com/purerdma/purerdma/internal/cm"
@@ -51,4 +52,17 @@ func (a *Adapter) StallRefusals(limit int) (resume func()) {
 		t.destroyer.pool.Go(refusalQueue, func() { <-resumed })
 	}
 	return sync.OnceFunc(func() { close(resumed) })
+}
+
+// RefuseWildcards makes a wildcard fail to listen once it is bound, after so many
+// have succeeded. An iWARP device on the host does that.
+func (a *Adapter) RefuseWildcards(after int) {
+	a.transport().listen = func(c *id, on abi.Sockaddr) error {
+		if on.AddrPort().Addr().IsUnspecified() {
+			if after--; after < 0 {
+				return syscall.EADDRINUSE
+			}
+		}
+		return listen(c, on)
+	}
 }

@@ -2,6 +2,8 @@ package cma_test
 
 import (
 	"context"
+	"errors"
+	"fmt"
 	"net"
 	"net/netip"
 	"syscall"
@@ -77,4 +79,27 @@ func TestDevicesThatShareAGUIDAreToldApart(t *testing.T) {
 	require.Equal(t, r.Device().Attr().NodeGUID, twin.Device().Attr().NodeGUID)
 	checkError(t, errorOf(r.Listen(cmtest.AnyPort(other.Addr))), syscall.EADDRNOTAVAIL, "not an address")
 	require.NoError(t, errorOf(twin.Listen(cmtest.AnyPort(other.Addr))))
+}
+
+func TestAWildcardThatAnotherDeviceRefusesServesEachOwnAddress(t *testing.T) {
+	for after := range 2 {
+		t.Run(fmt.Sprint(after, " port spaces listen on the wildcard"), func(t *testing.T) {
+			r := newRig(t, nil)
+			r.checkSettles()
+			r.RefuseWildcards(after)
+			var err error
+			r.listener, err = r.Listen(":0")
+			require.NoError(t, err)
+			defer r.listener.Close()
+			checkError(t, errorOf(r.Listen(":"+portOf(r.listener))), syscall.EADDRINUSE, "listen")
+			for _, ip := range []netip.Addr{r.link.Addr, r.link.Addr6, r.link.LinkLocal} {
+				r.address = r.at(ip.String())
+				dialer, accepted := r.pair(r.address)
+				u := r.newUD(nil)
+				wait := r.startDialUD(u, nil)
+				require.NoError(t, errorOf(r.next().AcceptUD(r.ctx, u, nil)))
+				require.NoError(t, errors.Join(errorOf(wait()), u.Close(), dialer.Close(), accepted.Close()))
+			}
+		})
+	}
 }

@@ -35,6 +35,7 @@ type transport struct {
 	*cm.Host
 	node      *abi.CM
 	destroyer *destroyer
+	listen    func(c *id, on abi.Sockaddr) error
 	stopped   chan struct{} // closed when the reader has ended
 
 	watching sync.Mutex
@@ -57,7 +58,7 @@ func start(host *cm.Host) (cm.Transport, error) {
 	if err != nil {
 		return nil, err
 	}
-	t := &transport{Host: host, node: node, stopped: make(chan struct{}), ids: map[uint64]*id{}, refusalLimit: maxRefusals}
+	t := &transport{Host: host, node: node, listen: listen, stopped: make(chan struct{}), ids: map[uint64]*id{}, refusalLimit: maxRefusals}
 	t.refused.L = &t.mu
 	t.destroyer = newDestroyer(host.Device.Name(), verbs.DeviceOf(host.Device).Caps.Quirks, host.Log)
 	go t.read()
