@@ -27,8 +27,8 @@ type Config struct {
 	// the sender's own key, so those addresses assume that it is the same;
 	// [Addr.WithQKey] says otherwise.
 	QKey uint32
-	// TrafficClass is the IP traffic class: DSCP and ECN. The hop limit is the
-	// route's.
+	// TrafficClass is the IP traffic class: DSCP and ECN. By default a peer is
+	// answered in the class that its datagrams came in. The hop limit is the route's.
 	TrafficClass uint8
 	// Wait is how calls wait. The default is uverbs.WaitAuto.
 	Wait uverbs.WaitMode

@@ -1,7 +1,7 @@
 // Package ud sends unreliable datagrams over RDMA: one [Endpoint] talks to any
 // number of peers, as a UDP socket does.
 //
-// A connection manager, package scm or cma, makes the endpoint and finds peers:
+// A connection manager, package scm, cma or ucm, makes the endpoint and finds peers:
 //
 //	u, err := adapter.NewUD(nil)
 //	...

@@ -31,7 +31,11 @@ type Endpoint struct {
 	qp   *uverbs.QP
 	slab *uverbs.MR
 	conn PacketConn
-	addr atomic.Pointer[Addr] // its LID can change
+
+	firstGID   uverbs.GID           // addr has it whenever the port does
+	addr       atomic.Pointer[Addr] // its GID and LID can change
+	refreshing sync.Mutex           // held from reading the port to storing addr
+	pkeyIndex  atomic.Uint32        // the QP's
 
 	groups       multicastGroups
 	stopWatching func()
@@ -63,6 +67,9 @@ func New(host Host, cfg *Config) (*Endpoint, error) {
 	}
 	e := &Endpoint{host: host, failed: make(chan struct{}), sendErrs: map[uint64]error{}, repairing: true}
 	e.conn.e = e
+	if host.PKeyIndex == nil {
+		e.host.PKeyIndex = func() (uint16, error) { return 0, nil }
+	}
 	if err := e.build(cfg); err != nil {
 		return nil, opError("new endpoint", errors.Join(err, e.free()))
 	}
@@ -92,6 +99,7 @@ func (e *Endpoint) build(cfg *Config) error {
 	if err != nil {
 		return err
 	}
+	e.firstGID = local.GID
 	// Room for any port's datagram, since one that does not fit fails the QP.
 	recvSize := uverbs.GRHSize + int(port.MaxMTU)
 	slab, err := queue.NewSlab(int64(c.RecvDepth)*int64(recvSize) + int64(c.SendDepth)*int64(c.MTU))
@@ -127,8 +135,13 @@ func (e *Endpoint) build(cfg *Config) error {
 // start takes the QP from RESET to RTS, with every free receive posted, and ends
 // a repair. It takes the lock.
 func (e *Endpoint) start() error {
-	attr := uverbs.QPAttr{State: uverbs.StateInit, Port: e.host.Port, PKeyIndex: e.host.PKeyIndex, QKey: e.cfg.QKey}
-	err := e.qp.Modify(attr, uverbs.AttrState|uverbs.AttrPKeyIndex|uverbs.AttrPort|uverbs.AttrQKey)
+	pkeyIndex, err := e.host.PKeyIndex()
+	if err != nil {
+		return err
+	}
+	e.pkeyIndex.Store(uint32(pkeyIndex))
+	attr := uverbs.QPAttr{State: uverbs.StateInit, Port: e.host.Port, PKeyIndex: pkeyIndex, QKey: e.cfg.QKey}
+	err = e.qp.Modify(attr, uverbs.AttrState|uverbs.AttrPKeyIndex|uverbs.AttrPort|uverbs.AttrQKey)
 	if err == nil {
 		e.q.Lane.Lock()
 		err = e.q.Receives.Post(e.q.QP)
@@ -153,7 +166,7 @@ func (e *Endpoint) start() error {
 }
 
 // LocalAddr returns an address that reaches the endpoint. Every other GID of
-// its port does too.
+// its port does too. It changes if the port loses that GID or gets another LID.
 func (e *Endpoint) LocalAddr() Addr { return *e.addr.Load() }
 
 // MaxPayload returns the size of the largest datagram that SendTo takes. A peer

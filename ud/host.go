@@ -21,9 +21,10 @@ type Host struct {
 	PathMTU func(remote uverbs.GID, index int) uverbs.MTU
 	// QKey is the default of [Config.QKey].
 	QKey uint32
-	// PKeyIndex is the partition's place in the port's P_Key table, on InfiniBand.
-	PKeyIndex uint16
-	// ServiceLevel serves the paths that have none.
+	// PKeyIndex, if set, returns the partition's place in the port's P_Key table. It is
+	// called again when the table changes, and an error then fails the endpoint.
+	PKeyIndex func() (uint16, error)
+	// ServiceLevel, if not zero, replaces that of every path.
 	ServiceLevel uint8
 	// OnDrop, if set, is called for each datagram that [Stats.Dropped] counts.
 	// It must not call the endpoint.

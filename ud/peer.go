@@ -65,6 +65,8 @@ func (e *Endpoint) Adopt(record *cr.Record, found Peer, path uverbs.Path, finish
 // makeAH sets p.ah or p.err. It releases the lock while it waits for the kernel,
 // which cannot be interrupted at that. The caller holds a reference.
 func (e *Endpoint) makeAH(p *peer, chooseSource func() (uverbs.GIDEntry, error)) {
+	p.path.TrafficClass = cmp.Or(e.cfg.TrafficClass, p.path.TrafficClass)
+	p.path.ServiceLevel = cmp.Or(e.host.ServiceLevel, p.path.ServiceLevel)
 	t, path := &e.peers, p.path
 	t.resolving.Add(1)
 	defer t.resolving.Done()
@@ -74,8 +76,6 @@ func (e *Endpoint) makeAH(p *peer, chooseSource func() (uverbs.GIDEntry, error))
 	source, err := chooseSource()
 	if err == nil {
 		path.Port, path.GID, path.LID, path.GIDIndex = e.host.Port, p.addr.gid, p.addr.lid, source.Index
-		path.TrafficClass = cmp.Or(e.cfg.TrafficClass, path.TrafficClass)
-		path.ServiceLevel = cmp.Or(path.ServiceLevel, e.host.ServiceLevel)
 		ah, err = e.host.PD.NewAH(path)
 	}
 	if err == nil && source.Type == uverbs.GIDTypeRoCEv2 && source.GID != path.GID {

@@ -200,3 +200,49 @@ func TestAnAHIsMadeAgainAfterItsNeighbourOrItsPortChanges(t *testing.T) {
 	}
 	cmtest.Eventually(t, "the old AHs are gone", func() bool { return h.Stats().Objects.AHs == 1 })
 }
+
+func TestAPeerIsAnsweredInItsTrafficClass(t *testing.T) {
+	cmtest.Each(t, func(t *testing.T, m cmtest.Manager) {
+		ctx, h := cmtest.Context(t), m.NewHost(t)
+		client, server := newUD(t, h, &ud.Config{TrafficClass: 0x68}), newUD(t, h, nil)
+		peer, _ := h.Introduce(t, client, server)
+		require.NoError(t, client.SendTo(ctx, nil, peer.Addr))
+		from := wantDatagram(t, ctx, server, nil)
+		cmtest.Eventually(t, "a reply has the class", func() (has bool) {
+			require.NoError(t, server.SendTo(ctx, nil, from))
+			require.NoError(t, client.WithHeader(ctx, func(area *[uverbs.GRHSize]byte) { has = area[21] == 0x68 }))
+			wantDatagram(t, ctx, client, nil)
+			return has
+		})
+	})
+}
+
+func TestTheLocalAddressFollowsThePortsGIDs(t *testing.T) {
+	device.CheckLeaks(t)
+	link := device.Require(t)
+	change := func(add bool) error {
+		if add {
+			return model.AddAddress(link.Name, 1, netip.PrefixFrom(link.Addr, 24))
+		}
+		return model.RemoveAddress(link.Name, 1, netip.PrefixFrom(link.Addr, 24))
+	}
+	if !device.OnModel() {
+		link = rxe.NewLink(t, nil).Link
+		netdev, err := netlink.LinkByName(link.Netdev)
+		require.NoError(t, err)
+		change = func(add bool) error {
+			addr := &netlink.Addr{IPNet: &net.IPNet{IP: link.Addr.AsSlice(), Mask: net.CIDRMask(24, 32)}}
+			if add {
+				return netlink.AddrAdd(netdev, addr)
+			}
+			return netlink.AddrDel(netdev, addr)
+		}
+	}
+	h := cmtest.SCM.NewHostOn(t, link, link.Addr, cmtest.Options{})
+	a, b := newUD(t, h, nil), newUD(t, h, nil)
+	for _, add := range []bool{false, true} {
+		require.NoError(t, change(add))
+		cmtest.Eventually(t, "the address has changed", func() bool { return (b.LocalAddr().GID().Addr() == link.Addr) == add })
+		wantExchange(t, cmtest.Context(t), a, b, b.LocalAddr())
+	}
+}

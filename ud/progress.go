@@ -77,12 +77,29 @@ func (e *Endpoint) portDown() error {
 // onEvent runs on the device's reader, which must not wait for the lock.
 func (e *Endpoint) onEvent(event uverbs.Event) { queue.Go(func() { e.handle(event) }) }
 
+// refreshAddr keeps the address if the port has none now. It runs without the lock.
+func (e *Endpoint) refreshAddr() {
+	e.refreshing.Lock()
+	defer e.refreshing.Unlock()
+	addr := e.LocalAddr()
+	if port, err := e.Device().Port(e.host.Port); err == nil {
+		addr.lid = port.LID
+	}
+	if source, err := e.sourceFor(uverbs.GID{}, e.firstGID); err == nil {
+		addr.gid = source.GID
+	}
+	e.addr.Store(&addr)
+}
+
 // handle takes the lock.
 func (e *Endpoint) handle(event uverbs.Event) {
-	if event.Type == uverbs.EventLIDChange || event.Type == uverbs.EventPortActive {
-		if port, err := e.Device().Port(e.host.Port); err == nil {
-			e.addr.Store(new(e.LocalAddr().WithLID(port.LID)))
-		}
+	var pkeyIndex uint16
+	var pkeyErr error
+	switch event.Type {
+	case uverbs.EventLIDChange, uverbs.EventGIDChange, uverbs.EventPortActive:
+		e.refreshAddr()
+	case uverbs.EventPKeyChange:
+		pkeyIndex, pkeyErr = e.host.PKeyIndex()
 	}
 	e.q.Lane.Lock()
 	defer e.q.Lane.Unlock()
@@ -92,6 +109,11 @@ func (e *Endpoint) handle(event uverbs.Event) {
 		e.q.Lane.Broadcast()
 	case uverbs.EventQPFatal:
 		e.broken = true
+	case uverbs.EventPKeyChange:
+		if pkeyErr != nil { // its place in the table may be another partition's now
+			e.fail(pkeyErr)
+		}
+		e.broken = e.broken || uint32(pkeyIndex) != e.pkeyIndex.Load()
 	case uverbs.EventCQError, uverbs.EventDeviceFatal:
 		e.fail(fmt.Errorf("the device reports %v", event))
 	case uverbs.EventGIDChange, uverbs.EventLIDChange, uverbs.EventSMChange, uverbs.EventClientReregister:

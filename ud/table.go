@@ -1,6 +1,7 @@
 package ud
 
 import (
+	"cmp"
 	"container/list"
 	"errors"
 	"maps"
@@ -112,11 +113,23 @@ func (t *peerTable) noteArrival(sender Addr, how arrival) {
 		}
 	}
 	t.arrivals[sender] = how
-	if same := t.byAddr[sender]; len(same) > 0 && how.local != (uverbs.GID{}) {
-		if p := same[len(same)-1]; p.ah != nil && p.source.GID != how.local {
-			t.forget(sender)
-		}
+	same := t.byAddr[sender]
+	if len(same) == 0 || same[len(same)-1].ah == nil {
+		return
 	}
+	p := same[len(same)-1]
+	if how.local != (uverbs.GID{}) && p.source.GID != how.local {
+		t.forget(sender)
+		return
+	}
+	p.follow(how)
+}
+
+// follow has the AH made again if how has a service level or traffic class that it lacks.
+func (p *peer) follow(how arrival) {
+	level, class := cmp.Or(p.path.ServiceLevel, how.serviceLevel), cmp.Or(p.path.TrafficClass, how.trafficClass)
+	p.stale = p.stale || level != p.path.ServiceLevel || class != p.path.TrafficClass
+	p.path.ServiceLevel, p.path.TrafficClass = level, class
 }
 
 // add takes a record over, and returns its peer with one reference.
@@ -159,6 +172,7 @@ func (t *peerTable) closeAH(p *peer) {
 // list lets SendTo find p.
 func (t *peerTable) list(p *peer) {
 	if !t.closed {
+		p.follow(t.arrivals[p.addr])
 		p.place = t.recent.PushFront(p)
 		t.byAddr[p.addr] = append(t.byAddr[p.addr], p)
 	}
