@@ -30,6 +30,10 @@ type Config struct {
 	// GIDIndex makes dials leave from the address of that GID, as in new(1). By
 	// default the routing table chooses.
 	GIDIndex *int
+	// PKey names the InfiniBand partition of UD endpoints, as in 0x8001. The default
+	// is that of the port's first IPoIB address. A connection takes its partition,
+	// and every peer its service level, from the kernel's path.
+	PKey uint16
 	// CommandRoute is the way that verbs take to the kernel. rdma_cm has only write().
 	CommandRoute uverbs.CommandRoute
 	// HandshakeTimeout bounds a handshake, the wait for the application's
@@ -52,7 +56,7 @@ func (cfg *Config) core() cm.Config {
 		return cm.Config{}
 	}
 	return cm.Config{
-		Port: cfg.Port, GIDIndex: cfg.GIDIndex, CommandRoute: cfg.CommandRoute,
+		Port: cfg.Port, GIDIndex: cfg.GIDIndex, PKey: cfg.PKey, CommandRoute: cfg.CommandRoute,
 		HandshakeTimeout: cfg.HandshakeTimeout, KeepAlive: cfg.KeepAlive, MaxPending: cfg.MaxPending, Logger: cfg.Logger,
 	}
 }

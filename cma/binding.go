@@ -2,6 +2,7 @@ package cma
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -211,6 +212,9 @@ func (b *binding) admit(h *handshake, event *abi.CMEvent) (err error) {
 // resolveUD gives a listener's path its source GID. A dialer has the kernel's.
 func (h *handshake) resolveUD(local cm.Offer) (cm.Remote, error) {
 	peer := h.udPeer
+	if err := h.checkPartition(); err != nil {
+		return peer, cmp.Or(h.record.Err(), err)
+	}
 	if h.sent.Load() {
 		return peer, nil
 	}

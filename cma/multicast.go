@@ -103,6 +103,9 @@ func (t *transport) attach(m *Membership, u *ud.Endpoint, event *abi.CMEvent) er
 	if own := u.LocalAddr().QKey(); own != told.QKey {
 		return fmt.Errorf("the group's Q_Key is %#x, and the endpoint's %#x: %w", told.QKey, own, os.ErrInvalid)
 	}
+	if err := m.id.checkPartition(); err != nil {
+		return err
+	}
 	m.addr = ud.NewAddr(told.Path.DGID, told.QPN, told.QKey).WithLID(told.Path.DLID)
 	r, err := t.Poller.NewRecord()
 	if err != nil {

@@ -61,6 +61,7 @@ func start(host *cm.Host) (cm.Transport, error) {
 	t := &transport{Host: host, node: node, listen: listen, stopped: make(chan struct{}), ids: map[uint64]*id{}, refusalLimit: maxRefusals}
 	t.refused.L = &t.mu
 	t.destroyer = newDestroyer(host.Device.Name(), verbs.DeviceOf(host.Device).Caps.Quirks, host.Log)
+	host.DefaultPKeyIndex = t.ownPKeyIndex
 	go t.read()
 	t.WatchDevice()
 	return t, nil

@@ -32,6 +32,13 @@ type Config struct {
 	// in new(0). By default one is chosen at each handshake: RoCE v2, of the route's
 	// or the peer's family and scope. A request is answered from the GID it came to.
 	GIDIndex *int
+	// ServiceLevel, from 0 to 15, is that of all that this side sends by RDMA. On
+	// RoCE a NIC takes the VLAN priority from it.
+	ServiceLevel uint8
+	// PKey names the InfiniBand partition, as in 0x8001, and must be the peer's too.
+	// The top bit is ignored, and full membership is used if the port has it. The
+	// default is the first in the port's table.
+	PKey uint16
 	// CommandRoute is the way that commands take to the kernel.
 	CommandRoute uverbs.CommandRoute
 	// HandshakeTimeout bounds a handshake, with its look-up and the wait for the
@@ -55,7 +62,7 @@ func (cfg *Config) core() cm.Config {
 		return cm.Config{}
 	}
 	return cm.Config{
-		Port: cfg.Port, GIDIndex: cfg.GIDIndex, CommandRoute: cfg.CommandRoute,
+		Port: cfg.Port, GIDIndex: cfg.GIDIndex, ServiceLevel: cfg.ServiceLevel, PKey: cfg.PKey, CommandRoute: cfg.CommandRoute,
 		HandshakeTimeout: cfg.HandshakeTimeout, KeepAlive: cfg.KeepAlive, MaxPending: cfg.MaxPending, Logger: cfg.Logger,
 	}
 }

@@ -6,10 +6,12 @@ import (
 	"errors"
 	"fmt"
 	"sync"
+	"sync/atomic"
 
 	"github.com/purerdma/purerdma/internal/cm"
 	"github.com/purerdma/purerdma/internal/dcm"
 	"github.com/purerdma/purerdma/internal/exchange"
+	"github.com/purerdma/purerdma/internal/queue"
 	"github.com/purerdma/purerdma/internal/verbs"
 	"github.com/purerdma/purerdma/uverbs"
 )
@@ -46,6 +48,7 @@ type handshakeQP struct {
 	slab       *uverbs.MR
 	cq         *uverbs.CQ
 	qp         *uverbs.QP
+	pkeyIndex  atomic.Uint32 // the QP's
 
 	stopReader context.CancelFunc
 	reader     sync.WaitGroup
@@ -88,7 +91,7 @@ func (q *handshakeQP) open(host *cm.Host, user qpUser) error {
 		return err
 	}
 	q.qp, err = host.PD.NewQP(&uverbs.QPConfig{
-		Type: uverbs.UD, SendCQ: q.cq, RecvCQ: q.cq,
+		Type: uverbs.UD, SendCQ: q.cq, RecvCQ: q.cq, OnEvent: q.onEvent,
 		Caps: uverbs.QPCaps{SendDepth: sendDepth, RecvDepth: recvDepth, RecvSGEs: 2},
 	})
 	if err != nil {
@@ -102,7 +105,9 @@ func (q *handshakeQP) open(host *cm.Host, user qpUser) error {
 
 // moveToRTS takes the QP from RESET to RTS, with every receive posted.
 func (q *handshakeQP) moveToRTS() error {
-	err := q.qp.Modify(uverbs.QPAttr{State: uverbs.StateInit, Port: q.host.Port, QKey: dcm.UDQKey},
+	pkeyIndex, _ := q.host.PKeyIndex() // without its partition no AH is made, and that says why
+	q.pkeyIndex.Store(uint32(pkeyIndex))
+	err := q.qp.Modify(uverbs.QPAttr{State: uverbs.StateInit, Port: q.host.Port, PKeyIndex: pkeyIndex, QKey: dcm.UDQKey},
 		uverbs.AttrState|uverbs.AttrPKeyIndex|uverbs.AttrPort|uverbs.AttrQKey)
 	for slot := 0; err == nil && slot < recvDepth; slot++ {
 		err = q.postReceive(slot)
@@ -114,6 +119,18 @@ func (q *handshakeQP) moveToRTS() error {
 		err = q.qp.Modify(uverbs.QPAttr{State: uverbs.StateRTS}, uverbs.AttrState|uverbs.AttrSendPSN)
 	}
 	return err
+}
+
+// onEvent stops the QP if its partition has moved in the P_Key table. The reader then repairs it.
+func (q *handshakeQP) onEvent(event uverbs.Event) {
+	if event.Type != uverbs.EventPKeyChange && event.Type != uverbs.EventPortActive {
+		return
+	}
+	queue.Go(func() {
+		if index, err := q.host.PKeyIndex(); err == nil && uint32(index) != q.pkeyIndex.Load() {
+			_ = q.qp.Modify(uverbs.QPAttr{State: uverbs.StateError}, uverbs.AttrState) // it fails once the QP is closed
+		}
+	})
 }
 
 func (q *handshakeQP) sge(offset, length int) uverbs.SGE {
@@ -219,7 +236,7 @@ func (q *handshakeQP) postLocked() {
 	}
 }
 
-// finishSend frees a slot. Linux 6.12 reports even the send at fault as flushed, so
+// finishSend frees a slot. A device may report even the send at fault as flushed, so
 // the first to fail takes the blame.
 func (q *handshakeQP) finishSend(slot int, status uverbs.Status, first bool) {
 	q.mu.Lock()

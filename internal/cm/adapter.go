@@ -27,6 +27,8 @@ import (
 type Config struct {
 	Port                        int
 	GIDIndex                    *int
+	ServiceLevel                uint8
+	PKey                        uint16
 	CommandRoute                uverbs.CommandRoute
 	HandshakeTimeout, KeepAlive time.Duration
 	MaxPending                  int
@@ -118,6 +120,9 @@ func (a *adapter) build(device string, cfg Config) (err error) {
 			return err
 		}
 	}
+	if err := h.checkFabric(); err != nil {
+		return err
+	}
 	h.Poller, err = cr.NewPoller(&cr.Config{
 		HandshakeTimeout: cfg.HandshakeTimeout, KeepAlive: cfg.KeepAlive, MaxPending: cfg.MaxPending, Logger: h.Log,
 	})
@@ -166,6 +171,7 @@ func (a *adapter) NewUD(cfg *ud.Config) (*ud.Endpoint, error) {
 		open, closed := context.WithCancel(context.Background())
 		u, err = ud.New(ud.Host{
 			PD: a.host.PD, Port: a.host.Port, Poller: a.host.Poller, QKey: a.manager.QKey,
+			PathMTU: a.host.GIDs.MTU, PKeyIndex: a.host.PKeyIndex, ServiceLevel: a.host.Config.ServiceLevel,
 			SourceGID: func(remote uverbs.GID) (int, error) {
 				source, err := a.host.GIDs.Pick(route.Want{Peer: remote})
 				return source.Index, err

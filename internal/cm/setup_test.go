@@ -28,7 +28,7 @@ import (
 )
 
 func TestMain(m *testing.M) {
-	device.Main(m, device.Model(model.Config{Devices: []model.LinkLayer{model.RoCE, model.InfiniBand}}))
+	device.Main(m, device.Model(model.Config{Devices: []model.LinkLayer{model.RoCE, model.InfiniBand, model.InfiniBand}}))
 }
 
 func errOf[T any](_ T, err error) error { return err }

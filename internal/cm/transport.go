@@ -10,6 +10,7 @@ import (
 	"context"
 	"log/slog"
 	"net"
+	"sync/atomic"
 	"time"
 
 	"github.com/purerdma/purerdma/cr"
@@ -47,6 +48,10 @@ type Host struct {
 	Records *record.Table
 	// AbortUD fails the adapter's UD endpoints. It can block.
 	AbortUD func(cause error)
+	// DefaultPKeyIndex, if Start sets it, serves while Config.PKey is zero.
+	DefaultPKeyIndex func() uint16
+
+	pkey atomic.Pointer[foundPKey]
 }
 
 // Transport carries handshakes. Its methods are called concurrently.

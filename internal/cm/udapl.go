@@ -27,10 +27,14 @@ func (h *Host) Message(local Offer, source route.Source) dcm.Message {
 // Remote returns the way from source to the sender of a uDAPL request or reply.
 // That carries no Q_Key, so the peer's is taken to be ours.
 func (h *Host) Remote(peer dcm.Message, source route.Source, local Offer) (Remote, error) {
+	pkeyIndex, err := h.PKeyIndex()
+	if err != nil {
+		return Remote{}, err
+	}
 	remote := Remote{
-		Path: uverbs.Path{GID: peer.GID, LID: peer.LID, GIDIndex: source.Index},
+		Path: uverbs.Path{GID: peer.GID, LID: peer.LID, GIDIndex: source.Index, ServiceLevel: h.Config.ServiceLevel},
 		QPN:  peer.QPN, QKey: local.QKey, MTU: min(uverbs.MTU(peer.MTU), source.MTU), ReadDepth: int(peer.ReadDepth),
-		SendPSN: dcm.StartPSN, RecvPSN: dcm.StartPSN,
+		SendPSN: dcm.StartPSN, RecvPSN: dcm.StartPSN, PKeyIndex: pkeyIndex,
 	}
 	if source.Type != uverbs.GIDTypeIB {
 		return remote, route.FamilyError(peer.GID, source.GID)
