@@ -42,7 +42,7 @@ func (c *conn) sendReply(ctx context.Context, reply Message) error {
 	if err := c.send(b); err != nil {
 		return err
 	}
-	c.request = nil
+	c.request, c.heartbeats = nil, reply.wire().Heartbeats
 	c.Advance(record.Accepted)
 	if len(c.in) > 0 {
 		c.p.records.Post(func() { c.locked(c.consume) })

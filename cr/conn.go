@@ -1,6 +1,7 @@
 package cr
 
 import (
+	"bytes"
 	"fmt"
 	"net"
 	"net/netip"
@@ -35,6 +36,7 @@ type conn struct {
 	dialed      dcm.QPType
 	peer        dcm.Frame
 	sentRequest bool
+	heartbeats  bool // our message has announced them, and once connected the peer's too
 	sentLast    bool // a last message must survive the close
 }
 
@@ -206,10 +208,19 @@ func (c *conn) establish() {
 		c.closeSocket()
 	}
 	c.Advance(record.Connected)
+	c.heartbeats = c.heartbeats && c.peer.Heartbeats && c.peer.Type == dcm.RC
+	if c.heartbeats && c.p.cfg.KeepAlive > 0 {
+		c.After(c.heartbeatInterval(), c.firstHeartbeat)
+	}
 }
 
 func (c *conn) takeDisconnect() {
+	if c.heartbeats {
+		c.in = bytes.TrimLeft(c.in, dcm.Heartbeat)
+	}
 	switch in := string(c.in); {
+	case in == "":
+		c.in = nil
 	case strings.HasPrefix(in, dcm.DisconnectWord):
 		_ = c.sendLast([]byte(dcm.DisconnectWord))
 		c.peerGone(nil)

@@ -72,7 +72,7 @@ func (c *conn) offer(m dcm.Message) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if err == nil && c.State() == record.ConnPending {
-		c.request, c.dialed = b, m.Type
+		c.request, c.dialed, c.heartbeats = b, m.Type, m.Heartbeats
 		c.sendRequest(c.p.epoll.Add)
 	}
 	return err

@@ -42,6 +42,8 @@ func fireTimer(r *Record) {
 	})
 }
 
+func hasTimer(r *Record) bool { return !reflect.ValueOf(r).Elem().FieldByName("timer").IsNil() }
+
 func (r *Record) fd() int { return int(r.conn().socket) }
 
 // The runtime opens two descriptors of its own for the first pollable file.

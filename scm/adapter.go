@@ -46,6 +46,8 @@ type Config struct {
 	HandshakeTimeout time.Duration
 	// KeepAlive is about how long an idle peer's host can be unreachable before
 	// its connection fails. The default is 30 s, and a negative value is for ever.
+	// Unless it is negative, a byte goes to a Go peer's socket three times in that
+	// time, so that a proxy does not close it as idle.
 	KeepAlive time.Duration
 	// MaxPending caps the connections that wait for each listener's Next. Silent
 	// ones make room, and valid requests wait in the kernel. The default is 1024.

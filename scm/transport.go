@@ -35,6 +35,7 @@ func (t transport) Dial(ctx context.Context, address string, local cm.Offer) (cm
 		return t.Poller.Connect(ctx, addr, func(from netip.AddrPort) (_ cr.Message, err error) {
 			offer, err = t.GIDs.Offer(from.Addr(), addr.Addr())
 			request := t.Message(local, offer.Plain)
+			request.Heartbeats = !local.UD
 			for _, source := range offer.Choices {
 				request.Choices = append(request.Choices, dcm.Choice{GID: source.GID, MTU: int(min(source.MTU, local.MTU))})
 			}
@@ -148,6 +149,7 @@ func (h *handshake) choose() (err error) {
 func (h *handshake) Accept(ctx context.Context, local cm.Offer) error {
 	reply := h.host.Message(local, h.source)
 	reply.MTU, reply.Choices = min(reply.MTU, h.peer.MTU), h.peer.Choices
+	reply.Heartbeats = h.peer.Heartbeats
 	return h.tcp.Accept(ctx, public(reply))
 }
 

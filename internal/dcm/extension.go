@@ -7,11 +7,17 @@ import "net/netip"
 type Extension struct {
 	// NeedsGRH asks for a GRH on an InfiniBand path that a LID alone would describe.
 	NeedsGRH bool
+	// Heartbeats, in an scm request, says that the dialer takes Heartbeat bytes on the
+	// connected socket. The listener repeats it if it does too, and then both may send them.
+	Heartbeats bool
 	// Choices, in an scm request, are the RoCE v2 GIDs that the dialer can send from,
 	// its favourite first. In the reply it is the one that the listener has taken.
 	// Those that do not fit are not sent.
 	Choices []Choice
 }
+
+// Heartbeat keeps a proxy from closing a quiet socket. It is no part of DisconnectWord.
+const Heartbeat = "\xff"
 
 // Choice is a source GID, and the MTU in bytes of the path from it.
 type Choice struct {
@@ -29,8 +35,9 @@ func (c *Carrier) extension() *Extension { return &c.e }
 func ExtensionOf(c interface{ extension() *Extension }) *Extension { return c.extension() }
 
 const (
-	offFlags     = 34 // padding in uDAPL's struct
-	flagNeedsGRH = 1
+	offFlags       = 34 // padding in uDAPL's struct
+	flagNeedsGRH   = 1
+	flagHeartbeats = 2
 
 	// uDAPL's two alternate addresses hold choicesMagic and then the choices. Each is
 	// a byte with its MTU's code and choiceIPv6, and an address of 4 or 16 bytes.

@@ -84,7 +84,7 @@ func DecodeFrame(b []byte, want ...Op) (Frame, error) {
 	if err := f.decodeQueuePair(b, f.Version); err != nil {
 		return Frame{}, err
 	}
-	f.Choices = decodeChoices(b)
+	f.Choices, f.Heartbeats = decodeChoices(b), b[offFlags]&flagHeartbeats != 0
 	return f, nil
 }
 
@@ -111,6 +111,9 @@ func EncodeFrame(op Op, m Message, local netip.AddrPort, peerVersion uint16) ([]
 	m.putQueuePair(b)
 	putSockaddr(b[offSockaddr:], local)
 	putChoices(b, m.Choices)
+	if m.Heartbeats {
+		b[offFlags] |= flagHeartbeats
+	}
 	return finish(b, op, m.PrivateData), nil
 }
 
