@@ -56,6 +56,7 @@ func (p pairing) connect(t *testing.T, l net.Listener) (client, server net.Conn)
 
 func TestNettest(t *testing.T) {
 	eachPairing(t, func(t *testing.T, p pairing, l net.Listener) {
+		device.OneKernel(t, "it moves megabytes")
 		nettest.TestConn(t, func() (net.Conn, net.Conn, func(), error) {
 			a, err := p.dial("tcp", l.Addr().String())
 			if err != nil {

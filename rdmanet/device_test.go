@@ -7,6 +7,7 @@ import (
 	"net"
 	"net/netip"
 	"os"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"syscall"
@@ -17,6 +18,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/purerdma/purerdma/internal/lookup"
+	"github.com/purerdma/purerdma/manager"
 	"github.com/purerdma/purerdma/test/fixture/cmtest"
 	"github.com/purerdma/purerdma/test/fixture/device"
 	"github.com/purerdma/purerdma/test/fixture/model"
@@ -138,15 +140,19 @@ func TestLateAcceptLosesNothing(t *testing.T) {
 	}
 }
 
-func awaitRDMA(t *testing.T, address string) {
+// awaitDevice dials until it gets a connection on the named device, or if want is
+// false, on another or none. Every connection must work.
+func awaitDevice(t *testing.T, address, name string, want bool) {
 	t.Helper()
-	cmtest.Eventually(t, "a dial gets RDMA again", func() bool {
+	cmtest.Eventually(t, fmt.Sprintf("whether a dial takes %s is %t", name, want), func() bool {
 		time.Sleep(50 * time.Millisecond)
 		c, err := patient.Dial("tcp", address)
 		require.NoError(t, err)
 		defer c.Close()
 		require.NoError(t, errOf(roundTrip(c)))
-		return IsRDMA(c)
+		return want == slices.ContainsFunc(Connections(), func(listed manager.Connection) bool {
+			return listed.Local == c.LocalAddr().String() && listed.Device == name
+		})
 	})
 }
 
@@ -174,7 +180,7 @@ func TestInfiniBandServesWhatAnotherNetworkLookedUp(t *testing.T) {
 }
 
 func TestRemovedDevicesAreUsedAgainWhenTheyReturn(t *testing.T) {
-	device.OnlyModel(t, "soft-RoCE cannot be removed while it is open")
+	device.OnlyModel(t, "soft-RoCE's removal waits while it is open")
 	l := listenWith(t, Listen, begin(t))
 	old, _ := pairing{Listen, patient.Dial, true}.connect(t, l)
 	address := echo(t, l)
@@ -185,7 +191,7 @@ func TestRemovedDevicesAreUsedAgainWhenTheyReturn(t *testing.T) {
 	assert.ErrorIs(t, errOf(strict.Dial("tcp", address)), uverbs.ErrUnavailable)
 	wantEcho(t, patient, echo(t, listenWith(t, Listen, "127.0.0.1:0")), false)
 	restore()
-	awaitRDMA(t, address) // while the old connection still holds the failed device
+	awaitDevice(t, address, "mlx5_0", true) // while the old connection still holds the failed device
 }
 
 func TestSoftDeviceCanBeDeletedAndAddedUnderAListener(t *testing.T) {
@@ -197,11 +203,11 @@ func TestSoftDeviceCanBeDeletedAndAddedUnderAListener(t *testing.T) {
 	echo(t, l)
 	c := wantEcho(t, patient, at(link.Addr, l), true)
 	assert.Equal(t, []string{link.Name}, openDevices())
-	require.NoError(t, c.Close())
-	require.NoError(t, link.DeleteDevice())
-	require.NoError(t, link.Up())
-	awaitRDMA(t, at(link.Addr, l))
-	assert.Contains(t, openDevices(), link.Name)
+	deleted := cmtest.Go(func() (struct{}, error) { return struct{}{}, link.DeleteDevice() })
+	awaitDevice(t, at(link.Addr, l), link.Name, false)
+	_ = c.Close() // the removal waits for it, and may have broken it
+	require.NoError(t, errors.Join(errOf(deleted()), link.Up()))
+	awaitDevice(t, at(link.Addr, l), link.Name, true)
 }
 
 func TestOnlyADialerThatHasLookedUpGetsIn(t *testing.T) {
@@ -254,6 +260,7 @@ func TestServerRestartsUnderLoad(t *testing.T) {
 			if name == "exit" {
 				device.Logic(t)
 			}
+			device.OneKernel(t, "it waits for timeouts")
 			server := device.Start(t, "serve", begin(t))
 			address := server.ReadLine()
 			var generation atomic.Int32

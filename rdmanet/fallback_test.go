@@ -173,7 +173,7 @@ func TestLackOfResourcesAtTheListenerFallsBack(t *testing.T) {
 	wantEcho(t, patient, address, false)
 	assert.Equal(t, Fallbacks{Refused: 1}, ReadStats().Fallbacks)
 	assert.ErrorContains(t, errOf(strict.Dial("tcp", address)), "the listener refuses")
-	assert.EqualValues(t, 2, ReadStats().Refusals)
+	assert.GreaterOrEqual(t, ReadStats().Refusals, uint64(2), "one for each dial, and for each repeat of a query")
 	assert.Len(t, book.Find("refusing RDMA"), 1)
 }
 

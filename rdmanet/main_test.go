@@ -46,12 +46,14 @@ func forget() {
 	peers.mu.Lock()
 	clear(peers.verdicts)
 	peers.mu.Unlock()
-	survey.Lock()
-	survey.made = time.Time{}
-	survey.Unlock()
-	ports.opening.Lock()
-	clear(ports.choices)
-	ports.opening.Unlock()
+	usable.forget()
+	survey.forget()
+}
+
+func (r *recent[T]) forget() {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.made = time.Time{}
 }
 
 func openDevices() (names []string) {

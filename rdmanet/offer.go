@@ -30,9 +30,6 @@ type offer struct {
 
 // offerAt returns the offer on the port that has the address local.
 func (l *listener) offerAt(local netip.Addr) (*offer, error) {
-	if err := checkHost(); err != nil {
-		return nil, err
-	}
 	p, err := usePort(local, l.options)
 	if err != nil {
 		return nil, err

@@ -2,10 +2,8 @@ package rdmanet
 
 import (
 	"cmp"
-	"context"
 	"errors"
 	"log/slog"
-	"maps"
 	"net/netip"
 	"os"
 	"sync"
@@ -20,8 +18,8 @@ import (
 	"github.com/purerdma/purerdma/uverbs"
 )
 
-// surveyLifetime is how long the list of devices, and the choice of one for a route,
-// are believed. Nothing tells of a new device, or that soft-RoCE's is being removed.
+// surveyLifetime is how long the list of devices and their addresses is believed.
+// Nothing tells of a new device, or that soft-RoCE's is being removed.
 const surveyLifetime = 2 * time.Second
 
 // options are the settings that belong to an open port and not to a connection.
@@ -48,19 +46,9 @@ type portKey struct {
 	options
 }
 
-// choice is the port that a route leads to, or why there is none.
-type choice struct {
-	device string
-	number int
-	err    error
-	made   time.Time
-}
-
 var ports struct {
-	// opening is held while a port is chosen and opened. It guards choices, which
-	// are by the route's source address, and comes before mu.
+	// opening is held while a port is opened, and comes before mu.
 	opening sync.Mutex
-	choices map[netip.Addr]choice
 
 	mu sync.Mutex
 	// open also has the ports that are closing, and those whose device has failed.
@@ -68,20 +56,33 @@ var ports struct {
 	closed Stats // the sums of the ports that have closed
 }
 
-var survey struct {
-	sync.Mutex
-	err  error
-	made time.Time
+// recent keeps a function's result for surveyLifetime.
+type recent[T any] struct {
+	mu    sync.Mutex
+	value T
+	err   error
+	made  time.Time
 }
 
-// checkHost returns why this process can use no device, or nil.
-func checkHost() error {
-	survey.Lock()
-	defer survey.Unlock()
-	if time.Since(survey.made) >= surveyLifetime {
-		survey.err, survey.made = findUsable(), time.Now()
+func (r *recent[T]) get(find func() (T, error)) (T, error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if time.Since(r.made) >= surveyLifetime {
+		r.value, r.err = find()
+		r.made = time.Now()
 	}
-	return survey.err
+	return r.value, r.err
+}
+
+var (
+	usable recent[struct{}]
+	survey recent[route.Ports]
+)
+
+// checkHost returns why this process can use no device, or nil. It opens none.
+func checkHost() error {
+	_, err := usable.get(func() (struct{}, error) { return struct{}{}, findUsable() })
+	return err
 }
 
 func findUsable() error {
@@ -98,18 +99,16 @@ func findUsable() error {
 // usePort returns the port that the route to ip leaves by, for the caller to release.
 // It blocks while a device opens.
 func usePort(ip netip.Addr, o options) (*port, error) {
-	to := netip.AddrPortFrom(ip, 1)
-	source, err := sys.RouteSource(netip.Addr{}, to)
+	all, err := survey.get(route.Survey)
 	if err != nil {
+		return nil, err
+	}
+	key := portKey{options: o}
+	if key.device, key.number, err = all.For(ip); err != nil {
 		return nil, err
 	}
 	ports.opening.Lock()
 	defer ports.opening.Unlock()
-	c := choose(source, to)
-	if c.err != nil {
-		return nil, c.err
-	}
-	key := portKey{c.device, c.number, o}
 	if p := useOpen(key); p != nil {
 		return p, nil
 	}
@@ -117,7 +116,7 @@ func usePort(ip netip.Addr, o options) (*port, error) {
 	if err != nil {
 		return nil, err
 	}
-	adapter, err := ucm.Open(c.device, &ucm.Config{Port: c.number, Logger: o.log, KeepAlive: o.keepAlive})
+	adapter, err := ucm.Open(key.device, &ucm.Config{Port: key.number, Logger: o.log, KeepAlive: o.keepAlive})
 	if err != nil {
 		return nil, errors.Join(err, empty.Close())
 	}
@@ -129,24 +128,6 @@ func usePort(ip netip.Addr, o options) (*port, error) {
 	}
 	ports.open[p] = true
 	return p, nil
-}
-
-// choose needs ports.opening. Of several ports that no route leads to, it takes the first.
-func choose(source netip.Addr, to netip.AddrPort) choice {
-	maps.DeleteFunc(ports.choices, func(_ netip.Addr, c choice) bool { return time.Since(c.made) >= surveyLifetime })
-	c, known := ports.choices[source]
-	if known {
-		return c
-	}
-	c.device, c.number, c.err = route.DeviceFor(context.Background(), to.String(), nil)
-	if c.made = time.Now(); c.device != "" {
-		c.err = nil
-	}
-	if ports.choices == nil {
-		ports.choices = map[netip.Addr]choice{}
-	}
-	ports.choices[source] = c
-	return c
 }
 
 func useOpen(key portKey) *port {

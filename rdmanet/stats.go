@@ -19,7 +19,8 @@ type Stats struct {
 	RDMA, TCP Counts
 	// Fallbacks counts the dials that have connected by TCP in place of RDMA.
 	Fallbacks Fallbacks
-	// Refusals counts the look-ups to which a listener could offer no RDMA.
+	// Refusals counts the look-ups to which a listener could offer no RDMA. A dialer
+	// repeats one that has had no answer for 100 ms.
 	Refusals uint64
 	// HandshakesFailed counts the RDMA handshakes that did not complete, and
 	// ConnectionsFailed the RDMA connections that did not close in good order.
