@@ -21,9 +21,9 @@ const (
 	maxQueued, maxQueuedForHost = 4096, 1024
 
 	// An AH is made again after maxUnanswered datagrams in a row, which succeeds only
-	// while the neighbour is known. Soft-RoCE stops a QP that has 64 packets waiting
-	// for a neighbour, and one dead host would otherwise stall all handshakes.
-	// A burst gets one AH for each burstTime.
+	// while the neighbour is known. A device with the quirk NeighborStallsQP stops a QP
+	// whose packets wait for a neighbour, and one dead host would otherwise stall all
+	// handshakes. A burst gets one AH for each burstTime.
 	maxUnanswered, burstTime = 8, 100 * time.Millisecond
 	// It is also made again for a repetition once it is this old, because hardware
 	// keeps the MAC address in it, and tells nobody if that has changed.
@@ -81,15 +81,23 @@ func (q *handshakeQP) send(to exchange.Route, b []byte, again bool) {
 	}
 	q.queued++
 	h.waiting = append(h.waiting, outgoing{qpn: to.Peer.QPN, bytes: b})
-	switch events, age := verbs.DeviceOf(q.host.Device).PortEvents(), time.Since(h.made); {
-	case h.resolving:
-	case h.ah == nil || h.portEvents != events || h.unanswered >= maxUnanswered && age > burstTime || again && age > renewAfter:
-		h.resolving, h.portEvents = true, events
+	usable := q.isUsableLocked(h)
+	if !h.resolving && (!usable || again && time.Since(h.made) > renewAfter) {
+		h.resolving = true
 		q.inBackground(h.key, func() { q.resolve(h) })
-	default:
+	}
+	if usable {
 		q.flushLocked(h)
 	}
 }
+
+// isUsableLocked reports whether h's AH may carry more. It may while the next is being
+// made, so that a host that answers never waits for workers that dead hosts hold.
+func (q *handshakeQP) isUsableLocked(h *remoteHost) bool {
+	return h.ah != nil && h.portEvents == q.portEvents() && (h.unanswered < maxUnanswered || time.Since(h.made) < burstTime)
+}
+
+func (q *handshakeQP) portEvents() uint64 { return verbs.DeviceOf(q.host.Device).PortEvents() }
 
 // findHostLocked returns nil if the cache is full of hosts that are being resolved.
 func (q *handshakeQP) findHostLocked(key hostKey) *remoteHost {
@@ -124,7 +132,11 @@ func (q *handshakeQP) flushLocked(h *remoteHost) {
 		h.unanswered++
 		q.ready = append(q.ready, next)
 	}
-	h.waiting = nil
+	clear(h.waiting)
+	h.waiting = h.waiting[:0]
+	if cap(h.waiting) > 1 {
+		h.waiting = nil // only the room that every send needs is kept
+	}
 	q.postLocked()
 }
 
@@ -138,6 +150,7 @@ func (q *handshakeQP) inBackground(key hostKey, call func()) {
 
 // resolve makes h's AH, on a worker.
 func (q *handshakeQP) resolve(h *remoteHost) {
+	events := q.portEvents()
 	ah, err := q.newAH(h.key)
 	q.mu.Lock()
 	// For lack of resources the old AH serves on, so that connections can still be closed.
@@ -147,7 +160,7 @@ func (q *handshakeQP) resolve(h *remoteHost) {
 	if err == nil {
 		h.ah = &handle{AH: ah, host: h, users: 1}
 	}
-	h.resolving, h.made, h.unanswered, h.err = false, time.Now(), 0, err
+	h.resolving, h.made, h.portEvents, h.unanswered, h.err = false, time.Now(), events, 0, err
 	q.flushLocked(h)
 	hopeless := h.ah == nil && !errors.Is(err, sys.ETIMEDOUT) // a silent neighbour may come back
 	q.mu.Unlock()
@@ -182,6 +195,9 @@ func (q *handshakeQP) heard(key hostKey) {
 	defer q.mu.Unlock()
 	if h := q.hosts[key]; h != nil {
 		h.unanswered = 0
+		if len(h.waiting) > 0 && q.isUsableLocked(h) {
+			q.flushLocked(h)
+		}
 	}
 }
 
@@ -203,7 +219,8 @@ func (q *handshakeQP) dropAHLocked(h *remoteHost) {
 }
 
 func (q *handshakeQP) releaseLocked(ah *handle) {
-	if ah.users--; ah.users > 0 {
+	ah.users--
+	if ah.users > 0 {
 		return
 	}
 	q.inBackground(ah.host.key, func() {

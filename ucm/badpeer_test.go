@@ -148,6 +148,25 @@ func TestBadDatagramsAreDroppedAndCounted(t *testing.T) {
 	s.connect(t, open(t, link.Name, ucm.Config{}), s.literal)
 }
 
+func TestGoodStreamStartsBesideHundredsOfStalledOnes(t *testing.T) {
+	ctx, link := start(t)
+	device.Logic(t)
+	a, peer, buffers := open(t, link.Name, ucm.Config{}), newRawPeer(t, link), &rc.StreamConfig{ReadBuffer: 4096, WriteBuffer: 4096}
+	l, err := a.ListenStream(cmtest.AnyPort(link.Addr), buffers)
+	require.NoError(t, err)
+	addr := l.Addr().(ucm.Addr)
+	for id := range uint32(520) {
+		peer.send(addr, peer.requestTo(addr, id+1))
+		cmtest.Eventually(t, "the queue has room", func() bool {
+			s := a.Stats().Handshakes
+			return s.Records[cr.StateAcceptingData]+s.Records[cr.StateAccepted]+int(s.HandshakesFailed)+100 > int(id)
+		})
+	}
+	require.NoError(t, errOf(open(t, link.Name, ucm.Config{}).DialStream(ctx, addr.String(), buffers)))
+	require.NoError(t, errOf(l.Accept()))
+	assert.NotZero(t, a.Stats().Handshakes.Records[cr.StateAcceptingData], "older requests that the good one has overtaken")
+}
+
 func TestGoodClientConnectsDuringAFlood(t *testing.T) {
 	const limit, flood = 16, 600
 	ctx, link := start(t)

@@ -154,6 +154,8 @@ func (b *binding) Next(ctx context.Context) (cm.Handshake, error) {
 		case <-b.arrived:
 		case <-b.closed:
 			return nil, record.ErrListenerClosed
+		case <-b.t.failed:
+			return nil, fmt.Errorf("%w: %w", record.ErrListenerClosed, b.t.failure())
 		case <-ctx.Done():
 		}
 	}

@@ -134,7 +134,11 @@ func (d *attempt) dialFound(ctx context.Context, addr netip.AddrPort) error {
 			continue
 		}
 		if !d.hasNoListener() {
-			return d.outcome(ctx)
+			err = d.outcome(ctx)
+			if _, answered := errors.AsType[*RejectError](err); err != nil && !answered {
+				d.t.answers.Forget(addr) // ctx may have ended before watch could check it
+			}
+			return err
 		}
 		d.t.answers.Forget(addr)
 		if found, err = d.t.find(bounded, addr, lookup.Lifetime); err == nil && addrOf(found.Answer) == d.remote {

@@ -55,6 +55,16 @@ func TestListenerOnAllAddressesAnswersFromTheOneDialed(t *testing.T) {
 	}
 }
 
+func TestListenerWithAFixedGIDAnswersFromTheOneDialed(t *testing.T) {
+	_, link := start(t)
+	client := open(t, link.Name, ucm.Config{})
+	fixed, err := client.DefaultGID()
+	require.NoError(t, err)
+	s := serve(t, link, ucm.Config{GIDIndex: &fixed.Index})
+	_, accepted := s.connect(t, client, fmt.Sprintf("[%v]:%d/%d", link.Addr6, s.addr.Port(), s.addr.QPN()))
+	assert.Equal(t, link.Addr6, accepted.LocalAddr().(ucm.Addr).GID().Addr())
+}
+
 func TestPrivateDataKeepsItsOwnLength(t *testing.T) {
 	ctx, link := start(t)
 	device.Logic(t)

@@ -38,7 +38,8 @@ func (a *Adapter) ListenStream(address string, cfg *rc.StreamConfig) (net.Listen
 func (l *Listener) Addr() net.Addr { return l.core.Addr() }
 
 // Next waits for a valid request. It fails only with ctx's error or
-// net.ErrClosed. No queue pair exists until the request is accepted.
+// net.ErrClosed, which comes with the cause if the device has failed. No queue pair
+// exists until the request is accepted.
 func (l *Listener) Next(ctx context.Context) (*Request, error) {
 	core, err := l.core.Next(ctx)
 	if err != nil {

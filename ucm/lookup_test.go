@@ -1,6 +1,7 @@
 package ucm_test
 
 import (
+	"context"
 	"net"
 	"net/netip"
 	"sync"
@@ -65,6 +66,21 @@ func TestRestartedServerIsFoundAgain(t *testing.T) {
 	require.NoError(t, err)
 	server{Adapter: next, listener: l}.connect(t, client, s.hostPort)
 	assert.Zero(t, client.Stats().Handshakes.HandshakesFailed)
+}
+
+func TestDialThatHadNoAnswerDropsTheCachedOne(t *testing.T) {
+	ctx, link := start(t)
+	device.Logic(t)
+	s, client := serve(t, link, ucm.Config{}), open(t, link.Name, ucm.Config{})
+	responder, address := answerWith(t, link, s.addr, s.addr.QPN())
+	s.connect(t, client, address)
+	require.NoError(t, responder.Close())
+	hasty, cancel := context.WithCancel(ctx)
+	dialed := cmtest.Go(func() (*rc.Endpoint, error) { return client.Dial(hasty, address, nil, nil) })
+	require.NoError(t, errOf(s.listener.Next(ctx)))
+	cancel()
+	require.ErrorIs(t, errOf(dialed()), context.Canceled)
+	assert.ErrorIs(t, errOf(client.Dial(ctx, address, nil, nil)), syscall.ECONNREFUSED, "it must ask the closed port")
 }
 
 func TestCachedServerThatHasGoneIsRefused(t *testing.T) {

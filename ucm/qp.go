@@ -57,16 +57,19 @@ type handshakeQP struct {
 	progress chan struct{}
 
 	// mu comes after the transport's, and guards the rest.
-	mu        sync.Mutex
-	hosts     map[hostKey]*remoteHost
-	byUse     list.List // of *remoteHost, the most recently used first
-	ready     []outgoing
-	queued    int // in ready, and in all remoteHost.waiting
-	inFlight  [sendDepth]*handle
-	free      []int // slots of inFlight
-	repairing bool
-	closed    bool
-	closeErr  error // the last from closing an AH
+	mu       sync.Mutex
+	hosts    map[hostKey]*remoteHost
+	byUse    list.List // of *remoteHost, the most recently used first
+	ready    []outgoing
+	queued   int // in ready, and in all remoteHost.waiting
+	inFlight [sendDepth]*handle
+	free     []int // slots of inFlight
+	closed   bool
+	closeErr error // the last from closing an AH
+	// healthy ends when a request has failed, and nothing is posted then. Only the
+	// reader replaces it, after the repair.
+	healthy     context.Context
+	startRepair context.CancelFunc
 }
 
 // outgoing is a datagram that waits for its AH, or with that for a send slot.
@@ -147,6 +150,7 @@ func (q *handshakeQP) postReceive(slot int) error {
 func (q *handshakeQP) startReader() {
 	var ctx context.Context
 	ctx, q.stopReader = context.WithCancel(context.Background())
+	q.healthy, q.startRepair = context.WithCancel(ctx)
 	q.reader.Go(func() {
 		if err := q.read(ctx); ctx.Err() == nil {
 			q.mu.Lock()
@@ -160,20 +164,22 @@ func (q *handshakeQP) startReader() {
 func (q *handshakeQP) read(ctx context.Context) error {
 	var polled [32]uverbs.Completion
 	for ctx.Err() == nil {
-		n, err := q.cq.Wait(ctx, uverbs.WaitSleep, polled[:])
-		healthy := true
+		n, err := q.cq.Wait(q.healthy, uverbs.WaitSleep, polled[:])
 		for i := 0; err == nil && i < n; i++ {
 			switch c := &polled[i]; {
 			case c.ID < sendDepth:
-				q.finishSend(int(c.ID), c.Status, healthy)
+				q.finishSend(int(c.ID), c.Status)
 			case c.Status == uverbs.StatusSuccess:
 				q.deliver(c)
 				err = q.postReceive(int(c.ID - sendDepth))
+			default:
+				q.mu.Lock() // so that no post is in progress when the repair starts
+				q.startRepair()
+				q.mu.Unlock()
 			}
-			healthy = healthy && polled[i].Status == uverbs.StatusSuccess
 		}
-		if err == nil && !healthy {
-			err = q.repair()
+		if q.healthy.Err() != nil && ctx.Err() == nil {
+			err = q.repair(ctx)
 		}
 		if err != nil {
 			return err
@@ -219,34 +225,38 @@ func (q *handshakeQP) route(local, remote uverbs.GID, roceV1 bool, lid uint16, q
 
 // postLocked posts what is ready, while there are slots.
 func (q *handshakeQP) postLocked() {
-	for len(q.ready) > 0 && len(q.free) > 0 && !q.repairing && !q.closed {
+	for len(q.ready) > 0 && len(q.free) > 0 && q.healthy.Err() == nil && !q.closed {
 		next, slot := q.ready[0], q.free[len(q.free)-1]
-		q.ready[0], q.ready = outgoing{}, q.ready[1:]
+		q.ready[0] = outgoing{}
+		if len(q.ready) > 1 {
+			q.ready = q.ready[1:]
+		} else {
+			q.ready = q.ready[:0] // so that the next append allocates nothing
+		}
 		q.queued--
 		offset := recvArea + slot*dcm.MaxDatagram
 		sges := [...]uverbs.SGE{q.sge(offset, copy(q.slab.Bytes()[offset:], next.bytes))}
-		// The slot is taken even if the doorbell fails, since the request stays queued then.
 		q.inFlight[slot], q.free = next.ah, q.free[:len(q.free)-1]
 		if err := q.qp.PostSend(uverbs.SendRequest{
 			ID: uint64(slot), Op: uverbs.OpSend, Flags: uverbs.SendSignaled, SGEs: sges[:],
 			AH: next.ah.AH, QPN: next.qpn, QKey: dcm.UDQKey,
 		}); err != nil {
 			next.ah.host.err = err
+			q.startRepair() // the request may be in the queue, and may never complete
 		}
 	}
 }
 
 // finishSend frees a slot. A device may report even the send at fault as flushed, so
-// the first to fail takes the blame.
-func (q *handshakeQP) finishSend(slot int, status uverbs.Status, first bool) {
+// the first request to fail is taken for the cause.
+func (q *handshakeQP) finishSend(slot int, status uverbs.Status) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	if status != uverbs.StatusSuccess {
-		q.repairing = true
-		if host := q.inFlight[slot].host; first {
-			host.err = fmt.Errorf("the device could not send it: %w", status)
-			q.dropAHLocked(host) // it may name a source GID that has gone or moved
-		}
+	if status != uverbs.StatusSuccess && q.healthy.Err() == nil {
+		host := q.inFlight[slot].host
+		host.err = fmt.Errorf("the device could not send it: %w", status)
+		q.dropAHLocked(host) // it may name a source GID that has gone or moved
+		q.startRepair()
 	}
 	q.freeSlotLocked(slot)
 	q.postLocked()
@@ -261,10 +271,7 @@ func (q *handshakeQP) freeSlotLocked(slot int) {
 
 // repair restarts a QP that a failed request has put in the error state. It keeps
 // its number. The datagrams that it held are lost, and are repeated like any others.
-func (q *handshakeQP) repair() error {
-	q.mu.Lock()
-	q.repairing = true
-	q.mu.Unlock()
+func (q *handshakeQP) repair(ctx context.Context) error {
 	err := q.qp.Modify(uverbs.QPAttr{State: uverbs.StateError}, uverbs.AttrState)
 	if err == nil {
 		err = q.qp.Modify(uverbs.QPAttr{State: uverbs.StateReset}, uverbs.AttrState)
@@ -280,7 +287,7 @@ func (q *handshakeQP) repair() error {
 	for slot := range sendDepth {
 		q.freeSlotLocked(slot)
 	}
-	q.repairing = false
+	q.healthy, q.startRepair = context.WithCancel(ctx)
 	q.postLocked()
 	return nil
 }

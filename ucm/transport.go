@@ -27,6 +27,7 @@ type transport struct {
 	qp         handshakeQP
 	answers    lookup.Cache
 	badQueries atomic.Uint64
+	failed     chan struct{} // closed when the handshake QP is beyond repair
 
 	// mu guards the machine and the rest. It is released by unlock, which sets the
 	// timer, and nothing that can sleep runs under it.
@@ -55,6 +56,7 @@ func (t *transport) description() *cm.Manager {
 
 func (t *transport) start(host *cm.Host) (cm.Transport, error) {
 	t.Host, t.bindings, t.overdue = host, map[*exchange.Listener]*binding{}, map[exchange.Peer]int{}
+	t.failed = make(chan struct{})
 	if err := t.qp.open(host, t); err != nil {
 		return nil, fmt.Errorf("make the handshake QP: %w", errors.Join(err, t.qp.close()))
 	}
@@ -110,6 +112,7 @@ func (t *transport) fail(cause error) {
 	defer t.unlock()
 	t.failHandshakesLocked(cause)
 	t.stopLocked(cause)
+	close(t.failed)
 }
 
 func (t *transport) failHandshakesLocked(cause error) {
