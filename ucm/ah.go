@@ -178,10 +178,15 @@ func (q *handshakeQP) newAH(key hostKey) (*uverbs.AH, error) {
 		return nil, net.ErrClosed
 	}
 	source, err := q.source(key.Via)
+	if err == nil {
+		_, err = q.host.PKeyIndex() // outside its partition the QP must not send
+	}
 	if err != nil {
 		return nil, err
 	}
-	return q.host.PD.NewAH(uverbs.Path{Port: q.host.Port, GID: key.Remote, LID: key.lid, GIDIndex: source.Index})
+	return q.host.PD.NewAH(uverbs.Path{
+		Port: q.host.Port, GID: key.Remote, LID: key.lid, GIDIndex: source.Index, ServiceLevel: q.host.Config.ServiceLevel,
+	})
 }
 
 // source returns the local end of via. On RoCE a peer takes an answer only from

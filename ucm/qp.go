@@ -50,6 +50,7 @@ type handshakeQP struct {
 	qp         *uverbs.QP
 	pkeyIndex  atomic.Uint32 // the QP's
 
+	running    context.Context
 	stopReader context.CancelFunc
 	reader     sync.WaitGroup
 	workers    sync.WaitGroup // the calls that make and close AHs
@@ -82,6 +83,8 @@ type outgoing struct {
 // open makes the QP, which takes datagrams from then on. If it fails, close is still needed.
 func (q *handshakeQP) open(host *cm.Host, user qpUser) error {
 	q.host, q.user, q.hosts, q.progress = host, user, map[hostKey]*remoteHost{}, make(chan struct{}, 1)
+	q.running, q.stopReader = context.WithCancel(context.Background())
+	q.healthy, q.startRepair = context.WithCancel(q.running)
 	port, err := host.Device.Port(host.Port)
 	if err != nil {
 		return err
@@ -124,14 +127,17 @@ func (q *handshakeQP) moveToRTS() error {
 	return err
 }
 
-// onEvent stops the QP if its partition has moved in the P_Key table. The reader then repairs it.
+// onEvent has the QP restarted if its partition has moved in the P_Key table.
 func (q *handshakeQP) onEvent(event uverbs.Event) {
-	if event.Type != uverbs.EventPKeyChange && event.Type != uverbs.EventPortActive {
-		return
+	if event.Type == uverbs.EventPKeyChange || event.Type == uverbs.EventPortActive {
+		q.checkPartition()
 	}
+}
+
+func (q *handshakeQP) checkPartition() {
 	queue.Go(func() {
 		if index, err := q.host.PKeyIndex(); err == nil && uint32(index) != q.pkeyIndex.Load() {
-			_ = q.qp.Modify(uverbs.QPAttr{State: uverbs.StateError}, uverbs.AttrState) // it fails once the QP is closed
+			q.requestRepair()
 		}
 	})
 }
@@ -148,11 +154,8 @@ func (q *handshakeQP) postReceive(slot int) error {
 
 // startReader starts the calls of the user.
 func (q *handshakeQP) startReader() {
-	var ctx context.Context
-	ctx, q.stopReader = context.WithCancel(context.Background())
-	q.healthy, q.startRepair = context.WithCancel(ctx)
 	q.reader.Go(func() {
-		if err := q.read(ctx); ctx.Err() == nil {
+		if err := q.read(); q.running.Err() == nil {
 			q.mu.Lock()
 			q.closed = true
 			q.mu.Unlock()
@@ -161,9 +164,9 @@ func (q *handshakeQP) startReader() {
 	})
 }
 
-func (q *handshakeQP) read(ctx context.Context) error {
+func (q *handshakeQP) read() error {
 	var polled [32]uverbs.Completion
-	for ctx.Err() == nil {
+	for q.running.Err() == nil {
 		n, err := q.cq.Wait(q.healthy, uverbs.WaitSleep, polled[:])
 		for i := 0; err == nil && i < n; i++ {
 			switch c := &polled[i]; {
@@ -173,13 +176,11 @@ func (q *handshakeQP) read(ctx context.Context) error {
 				q.deliver(c)
 				err = q.postReceive(int(c.ID - sendDepth))
 			default:
-				q.mu.Lock() // so that no post is in progress when the repair starts
-				q.startRepair()
-				q.mu.Unlock()
+				q.requestRepair()
 			}
 		}
-		if q.healthy.Err() != nil && ctx.Err() == nil {
-			err = q.repair(ctx)
+		if q.healthy.Err() != nil && q.running.Err() == nil {
+			err = q.repair()
 		}
 		if err != nil {
 			return err
@@ -269,9 +270,16 @@ func (q *handshakeQP) freeSlotLocked(slot int) {
 	}
 }
 
+// requestRepair takes q.mu, so that no post is in progress when the repair starts.
+func (q *handshakeQP) requestRepair() {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.startRepair()
+}
+
 // repair restarts a QP that a failed request has put in the error state. It keeps
 // its number. The datagrams that it held are lost, and are repeated like any others.
-func (q *handshakeQP) repair(ctx context.Context) error {
+func (q *handshakeQP) repair() error {
 	err := q.qp.Modify(uverbs.QPAttr{State: uverbs.StateError}, uverbs.AttrState)
 	if err == nil {
 		err = q.qp.Modify(uverbs.QPAttr{State: uverbs.StateReset}, uverbs.AttrState)
@@ -287,8 +295,9 @@ func (q *handshakeQP) repair(ctx context.Context) error {
 	for slot := range sendDepth {
 		q.freeSlotLocked(slot)
 	}
-	q.healthy, q.startRepair = context.WithCancel(ctx)
+	q.healthy, q.startRepair = context.WithCancel(q.running)
 	q.postLocked()
+	q.checkPartition() // a change during the repair has found no QP to stop
 	return nil
 }
 
@@ -302,10 +311,8 @@ func (q *handshakeQP) isIdle() bool {
 // close frees what open made, however far that got. The QP goes first, so that
 // the device has let go of the AHs and the buffers when they follow.
 func (q *handshakeQP) close() error {
-	if q.stopReader != nil {
-		q.stopReader()
-		q.reader.Wait()
-	}
+	q.stopReader()
+	q.reader.Wait()
 	q.mu.Lock()
 	q.closed = true
 	q.mu.Unlock()
