@@ -49,6 +49,9 @@ func (e *Endpoint) endAfter(failed *failedRequest) {
 	case !e.connected:
 		e.end(fmt.Errorf("a receive failed before the QP was connected: %w", failed.status))
 	case e.markEnded(nil):
+		if e.member != nil {
+			e.member.failedID = failed.id
+		}
 		e.stopQP(func() error { return e.explain(failed) })
 	}
 }
@@ -78,9 +81,15 @@ func (e *Endpoint) stopQP(explain func() error) {
 
 // destroyQP runs once, on a worker. It takes the lock.
 func (e *Endpoint) destroyQP(clean bool) {
+	if e.member != nil && e.connected {
+		e.member.flushReceive()
+	}
 	_ = e.qp.Close() // free tries again, and reports
 	e.q.Lane.Lock()
 	e.sendsReturned, e.receivesReturned = math.MaxUint64, math.MaxUint64
+	if e.member != nil {
+		e.member.releaseSends()
+	}
 	cause := e.cause()
 	e.changed()
 	e.q.Lane.Unlock()
@@ -143,7 +152,11 @@ func (e *Endpoint) onEvent(event uverbs.Event) {
 		}
 	case uverbs.EventQPRequestError, uverbs.EventQPAccessError:
 		go e.fail(fmt.Errorf("the device refused a request of the peer's, and reports %v (%w)", event, uverbs.StatusFlushed))
-	case uverbs.EventCQError, uverbs.EventQPFatal, uverbs.EventDeviceFatal:
+	case uverbs.EventQPLastRequest:
+		if m := e.member; m != nil && len(m.lastRequest) == 0 { // events come one at a time
+			m.lastRequest <- struct{}{}
+		}
+	case uverbs.EventCQError, uverbs.EventSRQError, uverbs.EventQPFatal, uverbs.EventDeviceFatal:
 		go e.fail(fmt.Errorf("the device reports %v", event))
 	}
 }
@@ -244,6 +257,9 @@ func (e *Endpoint) undelivered() error {
 func (e *Endpoint) free() error {
 	e.registering.Lock()
 	defer e.registering.Unlock()
+	if e.member != nil {
+		return e.member.free()
+	}
 	var owned map[*registration]bool
 	var sound bool // no error has been seen that could be the CQ's
 	if e.cq != nil {

@@ -19,7 +19,7 @@ type Config struct {
 	// may be half of the host's memory at most.
 	MaxMessage int
 	// SendDepth is how many operations can be in flight. The default is 15.
-	// On soft-RoCE one less than a power of two wastes the least.
+	// On some devices one less than a power of two wastes the least.
 	SendDepth int
 	// RecvDepth is how many messages can arrive before Recv takes one. A peer
 	// that sends more is held back, and loses nothing. The default is 15.
@@ -39,6 +39,12 @@ type Config struct {
 	// PrivatePD gives the endpoint a protection domain of its own, so that
 	// what it shares is closed to all other peers, even if they guess the key.
 	PrivatePD bool
+
+	// Group, if set, makes the endpoint a member of it, which pins no buffers of
+	// its own. It must be of the endpoint's PD. MaxMessage is then at most the
+	// group's, which is also its default, and RecvDepth means nothing. A member can
+	// have neither UserReceives nor PrivatePD.
+	Group *Group
 
 	// Wait is how calls wait. The default is uverbs.WaitAuto.
 	Wait uverbs.WaitMode
@@ -61,6 +67,7 @@ const (
 	// How many of the largest messages Send can have in flight.
 	stagedMessages = 4
 	largestMessage = 1 << 30
+	defaultMessage = 4096
 )
 
 // withDefaults checks cfg against the device and returns a completed copy.
@@ -69,8 +76,14 @@ func (cfg *Config) withDefaults(dev uverbs.DeviceAttr, port uverbs.PortAttr) (Co
 	if cfg != nil {
 		c = *cfg
 	}
+	if g := c.Group; g != nil {
+		if err := g.checkMember(&c); err != nil {
+			return c, err
+		}
+		c.MaxMessage, c.Wait = cmp.Or(c.MaxMessage, g.cfg.MaxMessage), cmp.Or(c.Wait, g.cfg.Wait)
+	}
 	maxReads := min(dev.MaxReadsIn, dev.MaxReadsOut, 255)
-	c.MaxMessage = cmp.Or(c.MaxMessage, 4096)
+	c.MaxMessage = cmp.Or(c.MaxMessage, defaultMessage)
 	c.SendDepth = cmp.Or(c.SendDepth, 15)
 	c.RecvDepth = cmp.Or(c.RecvDepth, 15)
 	c.ReadDepth = cmp.Or(c.ReadDepth, min(16, maxReads))

@@ -52,6 +52,7 @@ func (c *Conn) awaitReadable() (err error) {
 		case ctx.Err() != nil:
 			err = os.ErrDeadlineExceeded
 		case c.lent:
+			err = e.q.Lane.Err() // a failed lane could not wake this call
 		case c.flow.Unread() > 0:
 			return true
 		case c.flow.FINReceived:

@@ -9,6 +9,7 @@
 //	err = ep.Send(ctx, request)
 //	n, err := ep.Recv(ctx, reply)
 //
+// A [Group] holds thousands of endpoints on one queue, for one goroutine to serve.
 // [Prepare] serves those who run a handshake of their own. RDMA traffic is
 // neither encrypted nor authenticated; TLS over a Conn gives both.
 //

@@ -50,7 +50,12 @@ func (e *Endpoint) Err() error {
 
 // changed tells all who wait for the endpoint to look again.
 func (e *Endpoint) changed() {
-	e.q.Lane.Broadcast()
+	if m := e.member; m != nil {
+		m.g.wake(&m.sleepers)
+		m.announce()
+	} else {
+		e.q.Lane.Broadcast()
+	}
 	if s := &e.signals; e.failure != nil && s.done != nil {
 		close(s.done)
 		s.done = nil

@@ -38,10 +38,13 @@ func awaitClosed(t testing.TB, ctx context.Context, c <-chan struct{}) {
 
 // aloneAndInAGroup runs test for an endpoint a of each kind. Its peer has one receive buffer.
 func aloneAndInAGroup(t *testing.T, test func(t *testing.T, ctx context.Context, a, b *rc.Endpoint)) {
-	for _, kind := range []string{"alone"} {
+	for _, kind := range []string{"alone", "member"} {
 		t.Run(kind, func(t *testing.T) {
 			ctx, h := oneHost(t)
 			cfg := new(rc.Config)
+			if kind == "member" {
+				cfg.Group = newGroup(t, h, nil)
+			}
 			a, b := h.Pair(t, cfg, &rc.Config{RecvDepth: 1})
 			test(t, ctx, a, b)
 		})

@@ -25,8 +25,9 @@ type Endpoint struct {
 	cq        *uverbs.CQ
 	qp        *uverbs.QP
 	piece     piece
-	pool      *pool // of the PD that Prepare was given
-	stream    *Conn // nil unless it is from PrepareStream
+	pool      *pool   // of the PD that Prepare was given
+	stream    *Conn   // nil unless it is from PrepareStream
+	member    *member // nil unless it is in a Group
 
 	// destroyed is closed when the QP is destroyed and OnEnd has returned.
 	destroyed chan struct{}
@@ -52,8 +53,9 @@ type Endpoint struct {
 	// The last send and the number of receives that the device has given back,
 	// with any status. Unlike q's counts, these go on after the end.
 	sendsReturned, receivesReturned uint64
-	freed                           bool // the CQ and the buffers may be another endpoint's
-	sendFailed                      bool // a send has completed with an error
+	freed                           bool           // the CQ and the buffers may be another endpoint's
+	sendFailed                      bool           // a send has completed with an error
+	failed                          *failedRequest // from recordFailure until settle
 
 	sizes     sizeCheck
 	cells     cells
@@ -104,11 +106,17 @@ func (e *Endpoint) Info() Info {
 // all completions recorded, and must return true when the QP is destroyed. line
 // may be nil.
 func (e *Endpoint) await(ctx context.Context, line *queue.Line, done func() bool) error {
+	look := func() bool {
+		e.progress()
+		return done()
+	}
 	for {
-		err := e.q.Await(ctx, line, func() bool {
-			e.progress()
-			return done()
-		})
+		var err error
+		if e.member != nil {
+			err = e.member.await(ctx, line, look)
+		} else {
+			err = e.q.Await(ctx, line, look)
+		}
 		if err == nil || err == ctx.Err() {
 			return err
 		}
@@ -120,13 +128,16 @@ func (e *Endpoint) await(ctx context.Context, line *queue.Line, done func() bool
 	}
 }
 
-// progress records the completions. It ends the connection if one has failed, or
-// if the peer has disconnected and nothing is in flight.
+// progress records the completions, and acts on them.
 func (e *Endpoint) progress() {
+	if e.member != nil {
+		e.member.g.progress()
+		e.settle()
+		return
+	}
 	if e.freed {
 		return
 	}
-	var failed *failedRequest
 	for polled := e.q.Polled[:]; len(polled) == len(e.q.Polled); {
 		n, err := e.q.Lane.Poll(polled)
 		if err != nil {
@@ -136,25 +147,43 @@ func (e *Endpoint) progress() {
 		polled = polled[:n]
 		for i := range polled {
 			c := &polled[i]
-			if c.ID == queue.ReceiveID {
-				e.receivesReturned++
-			} else {
-				e.sendsReturned = c.ID
+			if c.ID != queue.ReceiveID {
+				e.completeSend(c)
+				continue
 			}
+			e.receivesReturned++
 			switch {
 			case e.ended:
 			case c.Status != provider.StatusSuccess:
-				failed = e.recordFailure(failed, c)
-			case c.ID == queue.ReceiveID:
+				e.recordFailure(c)
+			default:
 				e.q.Receives.Complete(c)
 				e.counters.receivedBytes += uint64(c.Length)
-			default:
-				// The unsignalled sends before it succeeded, or they would have had their own.
-				e.q.Sends.Complete(c.ID)
 			}
 		}
 	}
-	if failed != nil {
+	if e.failed != nil || e.disconnectErr != nil || len(e.signals.tickets) > 0 {
+		e.settle()
+	}
+}
+
+func (e *Endpoint) completeSend(c *provider.Completion) {
+	e.sendsReturned = c.ID
+	switch {
+	case e.ended:
+	case c.Status != provider.StatusSuccess:
+		e.recordFailure(c)
+	default:
+		// The unsignalled sends before it succeeded, or they would have had their own.
+		e.q.Sends.Complete(c.ID)
+	}
+}
+
+// settle ends the connection if a completion has failed, or if the peer has
+// disconnected and nothing is in flight. It signals the tickets that are finished.
+func (e *Endpoint) settle() {
+	if failed := e.failed; failed != nil {
+		e.failed = nil
 		e.endAfter(failed)
 	} else if e.disconnectErr != nil && e.q.Sends.Idle() {
 		e.end(e.disconnectErr)

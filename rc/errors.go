@@ -22,6 +22,9 @@ var (
 	// ErrAborted means that an operation that could not be recalled was
 	// cancelled, which broke the connection, or that [Endpoint.Abort] was called.
 	ErrAborted = errors.New("connection aborted")
+	// ErrOverrun means that a member of a [Group] had more unread messages than
+	// [GroupConfig.Backlog] allows. They can still be received.
+	ErrOverrun = errors.New("too many unread messages")
 	// ErrRange means that an offset or length lies outside a Buffer or Remote.
 	ErrRange = errors.New("out of range")
 	// ErrFraming means that the peer of a Conn does not keep to its framing.

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"log"
+	"time"
 
 	"github.com/purerdma/purerdma/rc"
 	"github.com/purerdma/purerdma/scm"
@@ -84,6 +85,82 @@ func ExampleEndpoint_Post() {
 	}
 	message := must(server.RecvMessage(ctx, nil))
 	fmt.Printf("%d: %s\n", message.Imm, shared)
+}
+
+func ExampleEndpoint_Done() {
+	adapter, client, server := connect(context.Background())
+	defer adapter.Close()
+
+	go client.Close() //nolint:errcheck // nothing was sent
+	<-server.Done()
+	fmt.Println(server.Err())
+}
+
+func ExampleTicket_Done() {
+	ctx := context.Background()
+	adapter, client, server := connect(ctx)
+	defer adapter.Close()
+	remote := must(server.Share([]byte("in time"), rc.RemoteRead)).Remote()
+	buf := must(client.Register(make([]byte, remote.Len()))).Buffer()
+
+	ticket := must(client.Post(ctx, rc.ReadOp(buf, remote, 0)))
+	limited, cancel := context.WithTimeout(ctx, time.Minute)
+	defer cancel()
+	if err := client.Wait(limited, ticket); err != nil {
+		// After a timeout the connection is still up, and the device still has buf.
+		<-ticket.Done()
+		log.Fatal(err)
+	}
+	fmt.Printf("%s\n", buf.Bytes())
+}
+
+func ExampleJoin() {
+	ctx := context.Background()
+	adapter, client, server := connect(ctx)
+	defer adapter.Close()
+
+	header, body := must(client.Register([]byte("head, "))), must(client.Register([]byte("body")))
+	if err := client.SendFrom(ctx, rc.Join(header.Buffer(), body.Buffer())); err != nil {
+		log.Fatal(err)
+	}
+	message := make([]byte, 4096)
+	fmt.Printf("%s\n", message[:must(server.Recv(ctx, message))])
+}
+
+func ExampleGroup() {
+	ctx := context.Background()
+	adapter := must(scm.Open("", nil))
+	defer adapter.Close()
+	group := must(rc.NewGroup(adapter.PD(), nil))
+	defer group.Close()
+	listener := must(adapter.Listen("localhost:0"))
+	go func() {
+		for request, err := listener.Next(ctx); err == nil; request, err = listener.Next(ctx) {
+			must(request.Accept(ctx, nil, &rc.Config{Group: group}))
+		}
+	}()
+	go func() {
+		client := must(adapter.Dial(ctx, listener.Addr().String(), nil, nil))
+		defer client.Close()
+		must(client.TrySend([]byte("ping")))
+		must(client.Recv(ctx, make([]byte, 4096)))
+	}()
+
+	// One goroutine serves every client.
+	for events := make([]rc.Event, 64); ; {
+		for _, event := range events[:must(group.Wait(ctx, events))] {
+			switch event.Kind {
+			case rc.EventMessage:
+				fmt.Printf("%s, ", event.Data)
+				if sent, _ := event.Endpoint.TrySend(event.Data); !sent {
+					event.Endpoint.Abort(errors.New("the client reads no replies"))
+				}
+			case rc.EventEnd:
+				fmt.Println(errors.Join(event.Err, event.Endpoint.Close()))
+				return
+			}
+		}
+	}
 }
 
 func ExampleConn() {

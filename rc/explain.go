@@ -22,17 +22,20 @@ type sendNote struct {
 // only the length of its buffer.
 type failedRequest struct {
 	sendNote
+	id                     uint64 // a send's
 	status                 uverbs.Status
 	isReceive, isKeepAlive bool
 	hasWorked              bool // the peer had acknowledged or sent something
 }
 
-// recordFailure returns whichever of first and c tells the cause: the first that
+// recordFailure keeps whichever of e.failed and c tells the cause: the first that
 // is more than a flush, or else the first send.
-func (e *Endpoint) recordFailure(first *failedRequest, c *provider.Completion) *failedRequest {
-	q := &e.q
-	f := failedRequest{status: uverbs.Status(c.Status), isReceive: c.ID == queue.ReceiveID}
-	if f.isReceive {
+func (e *Endpoint) recordFailure(c *provider.Completion) {
+	q, first := &e.q, e.failed
+	f := failedRequest{status: uverbs.Status(c.Status), isReceive: c.ID&queue.ReceiveID != 0}
+	if f.isReceive && e.member != nil {
+		f.length = uint32(e.member.g.cfg.MaxMessage)
+	} else if f.isReceive {
 		f.length = q.Receives.At(q.Receives.Completed).SGE[0].Length
 	} else {
 		// A failed send has a completion, signalled or not, so those before the first succeeded.
@@ -40,13 +43,12 @@ func (e *Endpoint) recordFailure(first *failedRequest, c *provider.Completion) *
 			q.Sends.Complete(c.ID - 1)
 		}
 		e.sendFailed = true
-		f.sendNote, f.isKeepAlive = *q.Sends.Note(c.ID), c.ID == e.timers.keepAliveID
+		f.id, f.sendNote, f.isKeepAlive = c.ID, *q.Sends.Note(c.ID), c.ID == e.timers.keepAliveID
 	}
 	f.hasWorked = q.Sends.Completed+q.Receives.Completed > 0
 	if first == nil || first.status == uverbs.StatusFlushed && (f.status != uverbs.StatusFlushed || first.isReceive && !f.isReceive) {
-		return new(f)
+		e.failed = new(f)
 	}
-	return first
 }
 
 // explain returns the error for a failed request. It queries the kernel, and so

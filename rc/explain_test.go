@@ -18,17 +18,16 @@ func TestAFailedCompletionVouchesOnlyForWhatCameBeforeIt(t *testing.T) {
 	for length := range uint32(5) {
 		e.enter(new(provider.Send), provider.SGE{Length: length + 1})
 	}
-	var failed *failedRequest
 	for _, c := range []provider.Completion{
 		{ID: queue.ReceiveID, Status: provider.StatusFlushed},
 		{ID: 3, Status: provider.Status(uverbs.StatusRemoteAccess)},
 		{ID: 5, Status: provider.StatusFlushed},
 	} {
-		failed = e.recordFailure(failed, &c)
+		e.recordFailure(&c)
 	}
 	assert.EqualValues(t, 2, e.q.Sends.Completed)
-	assert.Equal(t, uverbs.StatusRemoteAccess, failed.status)
-	assert.EqualValues(t, 3, failed.length)
+	assert.Equal(t, uverbs.StatusRemoteAccess, e.failed.status)
+	assert.EqualValues(t, 3, e.failed.length)
 }
 
 func TestAckTimeoutRoundsUp(t *testing.T) {

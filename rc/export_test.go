@@ -1,7 +1,8 @@
 package rc
 
 import (
-	"github.com/purerdma/purerdma/internal/verbs"
+	"time"
+
 	"github.com/purerdma/purerdma/uverbs"
 )
 
@@ -42,10 +43,48 @@ func (c *Conn) Look(p []byte) (sent, readable int, err error) {
 func (e *Endpoint) LoseQP() error { return e.qp.Close() }
 
 // Sleepers counts the calls that sleep on the CQ.
-func (e *Endpoint) Sleepers() int { return verbs.LaneOf(e.cq).Sleepers() }
+func (e *Endpoint) Sleepers() int { return e.q.Lane.Sleepers() }
 
 // QueryQP returns the QP's attributes.
 func (e *Endpoint) QueryQP() (uverbs.QPAttr, error) { return e.qp.Query() }
 
 // PD returns the endpoint's protection domain.
 func (e *Endpoint) PD() *uverbs.PD { return e.pd }
+
+// Posted counts the group's receives that the device has not given back.
+func (g *Group) Posted() int {
+	g.lane.Lock()
+	defer g.lane.Unlock()
+	g.progress()
+	return g.receives.posted.Len()
+}
+
+// Parked counts the blocked calls that do not wait on the CQ, and those that sleep there.
+func (g *Group) Parked() (apart, onCQ int) {
+	g.lane.Lock()
+	defer g.lane.Unlock()
+	return g.sleepers.parked.Len(), g.lane.Sleepers()
+}
+
+// ReplaceLostReceives runs the search for lost receives now, with a patience of d,
+// and returns the number of buffers that have been replaced or are overtaken.
+func (g *Group) ReplaceLostReceives(d time.Duration) (replaced, overtaken int) {
+	g.lane.Lock()
+	defer g.lane.Unlock()
+	g.progress()
+	p := &g.receives
+	if p.patience != d && p.lostTimer != nil && p.lostTimer.Stop() {
+		p.lostTimer = nil
+	}
+	p.patience = d
+	g.findLostReceives()
+	for _, b := range p.all {
+		replaced += int(b.id >> 32 & 0xffff)
+	}
+	for b := range p.posted.All {
+		if b.posted < p.newest {
+			overtaken++
+		}
+	}
+	return replaced, overtaken
+}

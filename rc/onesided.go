@@ -97,17 +97,16 @@ func (e *Endpoint) atomic(ctx context.Context, op Op) (old uint64, err error) {
 	}
 	e.q.Lane.Lock()
 	defer e.q.Lane.Unlock()
+	if e.member != nil {
+		return e.member.atomic(ctx, &op)
+	}
 	if err := e.awaitTurn(ctx, func() bool { return e.q.Sends.Room() > 0 && ^e.cells.busy != 0 }); err != nil {
 		return 0, err
 	}
 	cell := bits.TrailingZeros64(^e.cells.busy)
 	e.cells.busy |= 1 << cell
 	sge := e.cells.SGE(cell*cellSize, cellSize)
-	r := [1]provider.Send{{
-		Op: op.kind, Compare: op.compare, Operand: op.operand, RemoteAddr: op.remote.addr + uint64(op.offset), RKey: op.remote.key,
-	}}
-	e.enter(&r[0], sge)
-	if err := e.postAndAwait(ctx, r[:]); err != nil {
+	if err := e.runAtomic(ctx, &op, sge); err != nil {
 		return 0, err // the connection has ended, and needs no cell again
 	}
 	if ^e.cells.busy == 0 {
@@ -115,6 +114,28 @@ func (e *Endpoint) atomic(ctx context.Context, op Op) (old uint64, err error) {
 	}
 	e.cells.busy &^= 1 << cell
 	return binary.NativeEndian.Uint64(e.cells.At(sge)), nil
+}
+
+// atomic takes one of the group's buffers for the cell.
+func (m *member) atomic(ctx context.Context, op *Op) (old uint64, err error) {
+	if err := m.e.awaitTurn(ctx, func() bool { return m.e.room() > 0 && m.wantBuffer() }); err != nil {
+		return 0, err
+	}
+	cell := m.takeBuffer()
+	if err = m.e.runAtomic(ctx, op, cell.prefix(cellSize)); err == nil {
+		old = binary.NativeEndian.Uint64(cell.bytes)
+	}
+	m.returnBuffer(cell)
+	m.e.changed()
+	return old, err
+}
+
+func (e *Endpoint) runAtomic(ctx context.Context, op *Op, cell provider.SGE) error {
+	r := [1]provider.Send{{
+		Op: op.kind, Compare: op.compare, Operand: op.operand, RemoteAddr: op.remote.addr + uint64(op.offset), RKey: op.remote.key,
+	}}
+	e.enter(&r[0], cell)
+	return e.postAndAwait(ctx, r[:])
 }
 
 // Probe proves the RDMA path with an empty write, which the peer's program does

@@ -33,7 +33,8 @@ func TestNoCallWaitsForTheDestructionOfItsQP(t *testing.T) {
 	device.OnlyModel(t, "it holds a command")
 	ctx, h := oneHost(t)
 	a, b := h.Pair(t, nil, userReceives)
-	conn, _ := streamPair(t, h, nil)
+	conn, far := streamPair(t, h, nil)
+	defer far.Endpoint().Abort(nil) // or its Close may send a FIN before it hears of conn's end
 	remote, buf := share(t, b, noise(1, 8), anyAccess), register(t, a, make([]byte, 8))
 	stall(t, ctx, a)
 	posted := a.PostedOps()

@@ -16,7 +16,8 @@ type Op struct {
 	kind             provider.Op
 	flags            provider.SendFlags
 	imm              uint32
-	hasImm           bool
+	hasImm, hasTag   bool
+	tag              uint64
 	local            Buffer
 	remote           Remote
 	offset           int
@@ -55,6 +56,14 @@ func (op Op) WithImm(imm uint32) Op {
 	return op
 }
 
+// WithTag returns an operation for a member of a [Group], whose result
+// [Group.Wait] gives with the tag, as an [EventOperation].
+func (op Op) WithTag(tag uint64) Op {
+	op.tag, op.hasTag = tag, true
+	op.flags |= provider.SendSignaled // or a later operation could hold its result back
+	return op
+}
+
 // Fenced returns an operation that starts only when all reads and atomics
 // before it are done.
 func (op Op) Fenced() Op {
@@ -75,6 +84,8 @@ func (e *Endpoint) check(op *Op) error {
 		return err
 	}
 	switch {
+	case op.hasTag && e.member == nil:
+		return fmt.Errorf("it has a tag, and the endpoint is in no Group: %w", os.ErrInvalid)
 	case op.kind == provider.OpSend:
 		return nil
 	case op.kind == provider.OpWrite:
@@ -166,6 +177,7 @@ func (e *Endpoint) Post(ctx context.Context, ops ...Op) (Ticket, error) {
 // postOps returns the id of the last operation that it has posted, also with an error.
 func (e *Endpoint) postOps(ctx context.Context, ops []Op) (last uint64, err error) {
 	q := &e.q.Sends
+	err = e.checkUntold()
 	for next := 0; next < len(ops) && err == nil; {
 		// Half a queue at a time keeps the device busy through a long batch.
 		least := len(ops) - next
@@ -175,7 +187,7 @@ func (e *Endpoint) postOps(ctx context.Context, ops []Op) (last uint64, err erro
 		if err := e.awaitRoom(ctx, least, 0); err != nil {
 			return last, err
 		}
-		n := min(len(ops)-next, q.Room())
+		n := min(len(ops)-next, e.room())
 		err = e.postBatch(ops, next, n)
 		last, next = q.Posted, next+n
 	}
@@ -191,6 +203,9 @@ func (e *Endpoint) postBatch(ops []Op, first, n int) error {
 	for i := range batch {
 		note := e.enterOp(&batch[i], &ops[first+i])
 		note.position, note.batchSize = uint32(first+i+1), uint32(len(ops))
+		if op := &ops[first+i]; op.hasTag {
+			e.member.tags = append(e.member.tags, taggedOp{batch[i].ID, op.tag})
+		}
 	}
 	err := e.post(batch)
 	for i := range batch {
@@ -202,7 +217,8 @@ func (e *Endpoint) postBatch(ops []Op, first, n int) error {
 // TryPost is [Endpoint.Post] that does not wait for room. It posts the first n
 // operations, as many as fit, and none while a blocked call is waiting for room.
 // The ticket stands for those and all before them, also if n is zero, so there is
-// room again when it is finished. With an error, n is zero.
+// room again when it is finished. With an error, n is zero, and the call may
+// wait as long as it takes to find the cause of a failure.
 func (e *Endpoint) TryPost(ops ...Op) (n int, t Ticket, err error) {
 	n = min(len(ops), e.cfg.SendDepth)
 	if err := e.checkAll(ops, n); err != nil {
@@ -211,11 +227,19 @@ func (e *Endpoint) TryPost(ops ...Op) (n int, t Ticket, err error) {
 	e.q.Lane.Lock()
 	defer e.q.Lane.Unlock()
 	room, err := e.roomNow()
-	if n = min(n, room); n > 0 {
-		err = e.postBatch(ops, 0, n)
+	if err == nil {
+		err = e.checkUntold()
+	}
+	if n = min(n, room); n > 0 && err == nil {
+		if err = e.postBatch(ops, 0, n); err != nil { // a doorbell that fails leaves them queued
+			err = e.abandon(err, func() bool { return e.sendsReturned >= e.q.Sends.Posted })
+		}
 	}
 	if err != nil {
 		return 0, t, opError("post", err)
+	}
+	if n < len(ops) {
+		e.wantRoom(0)
 	}
 	return n, Ticket{e, e.q.Sends.Posted}, nil
 }

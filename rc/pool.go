@@ -175,7 +175,7 @@ func (p *pool) queryPort(number int, now time.Time) (uverbs.PortAttr, error) {
 // takeSpare returns an endpoint that was built as e would be, or nil. It has the next
 // one made, which so overlaps with the caller's handshake.
 func (p *pool) takeSpare(e *Endpoint) *Endpoint {
-	if receives, staging := e.cfg.bufferSizes(); e.cfg.PrivatePD || receives+staging > maxSlabSize {
+	if receives, staging := e.cfg.bufferSizes(); e.cfg.PrivatePD || e.cfg.Group != nil || receives+staging > maxSlabSize {
 		return nil
 	}
 	p.mu.Lock()

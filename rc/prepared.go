@@ -69,6 +69,9 @@ func (e *Endpoint) configure(cfg *Config, now time.Time) error {
 
 // build makes what free frees. It needs no lock.
 func (e *Endpoint) build() (err error) {
+	if e.cfg.Group != nil {
+		return e.join(e.cfg.Group)
+	}
 	if e.cfg.PrivatePD {
 		if e.ownPD, err = e.pd.Device().NewPD(); err != nil {
 			return err
@@ -82,8 +85,13 @@ func (e *Endpoint) build() (err error) {
 		return err
 	}
 	e.q.Lane, e.q.Wait = verbs.LaneOf(e.cq), verbs.WaitMode(e.cfg.Wait)
+	return e.buildQP(e.cq, nil)
+}
+
+// buildQP makes the QP and moves it to INIT. It takes the lock.
+func (e *Endpoint) buildQP(cq *uverbs.CQ, srq *uverbs.SRQ) (err error) {
 	e.qp, err = e.pd.NewQP(&uverbs.QPConfig{
-		Type: uverbs.RC, SendCQ: e.cq, RecvCQ: e.cq, OnEvent: e.onEvent,
+		Type: uverbs.RC, SendCQ: cq, RecvCQ: cq, SRQ: srq, OnEvent: e.onEvent,
 		Caps: e.cfg.qpCaps(e.caps.Inline),
 	})
 	if err != nil {
@@ -266,6 +274,7 @@ func (e *Endpoint) connect(peer Peer) error {
 	}
 	e.peer, e.connected, e.up = peer, true, true
 	e.startTimers()
+	e.changed() // a member may have a message already
 	return nil
 }
 

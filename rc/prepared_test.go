@@ -27,12 +27,12 @@ type bare struct {
 	gid uverbs.GIDEntry
 }
 
-func openBare(t *testing.T) bare {
+func openBare(t testing.TB) bare {
 	device.CheckLeaks(t)
 	return openBareOn(t, device.Require(t))
 }
 
-func openBareOn(t *testing.T, link device.Link) bare {
+func openBareOn(t testing.TB, link device.Link) bare {
 	dev, err := uverbs.Open(link.Name, nil)
 	require.NoError(t, err)
 	t.Cleanup(func() { require.NoError(t, dev.Close()) })
@@ -44,7 +44,7 @@ func openBareOn(t *testing.T, link device.Link) bare {
 	return bare{pd, gids[slices.IndexFunc(gids, func(e uverbs.GIDEntry) bool { return e.GID.Addr() == link.Addr && e.Type == uverbs.GIDTypeRoCEv2 })]}
 }
 
-func (b bare) prepare(t *testing.T, cfg *rc.Config) *rc.Prepared {
+func (b bare) prepare(t testing.TB, cfg *rc.Config) *rc.Prepared {
 	p, err := rc.Prepare(b.pd, 1, cfg)
 	require.NoError(t, err)
 	t.Cleanup(func() { require.NoError(t, p.Close()) })

@@ -24,15 +24,22 @@ type Message struct {
 	Written int
 }
 
-func messageOf(r *queue.Receive) Message {
-	if r.IsWrite {
-		return Message{Imm: r.Imm, HasImm: r.HasImm, IsWrite: true, Written: int(r.Length)}
+func newMessage(length int, imm uint32, hasImm, isWrite bool) Message {
+	if isWrite {
+		return Message{Imm: imm, HasImm: hasImm, IsWrite: true, Written: length}
 	}
-	return Message{Len: int(r.Length), Imm: r.Imm, HasImm: r.HasImm}
+	return Message{Len: length, Imm: imm, HasImm: hasImm}
 }
 
-// hasFreeReceive reports whether the peer's next message has a buffer.
-func (e *Endpoint) hasFreeReceive() bool { return e.q.Receives.Posted > e.q.Receives.Completed }
+func messageOf(r *queue.Receive) Message {
+	return newMessage(int(r.Length), r.Imm, r.HasImm, r.IsWrite)
+}
+
+// hasFreeReceive reports whether the peer's next message has a buffer, or gets one
+// with no Recv on this endpoint.
+func (e *Endpoint) hasFreeReceive() bool {
+	return e.q.Receives.Posted > e.q.Receives.Completed || e.member != nil
+}
 
 // postReceives posts the buffers that were added. A failure ends the connection.
 func (e *Endpoint) postReceives() {
@@ -41,8 +48,8 @@ func (e *Endpoint) postReceives() {
 	}
 	if err := e.q.Receives.Post(e.q.QP); err != nil {
 		e.end(err)
-	} else if e.timers.longRNR && e.q.Receives.Oldest() == nil {
-		e.setLongRNR(false)
+	} else if !e.q.Receives.Ready() {
+		e.setRNRTimer(shortRNRTimer)
 	}
 }
 
@@ -66,42 +73,50 @@ func (e *Endpoint) RecvMessage(ctx context.Context, p []byte) (m Message, err er
 	}
 	e.q.Lane.Lock()
 	defer e.q.Lane.Unlock()
-	r, err := e.awaitMessage(ctx)
-	if err != nil {
+	if err := e.awaitMessage(ctx); err != nil {
 		return m, recvError(err)
 	}
+	if e.member != nil {
+		return e.member.receive(p)
+	}
+	q := &e.q.Receives
+	r := q.At(q.Taken)
 	m = messageOf(r)
 	if m.Len > len(p) {
-		return Message{}, recvError(e.refuse(fmt.Errorf("%w: the message has %d bytes, and the buffer %d", io.ErrShortBuffer, m.Len, len(p))))
+		return Message{}, e.shortBuffer(m.Len, len(p))
 	}
-	copy(p, e.q.Receives.Memory.At(r.SGE[0])[:m.Len])
-	e.q.Receives.Recycle()
+	copy(p, q.Memory.At(r.SGE[0])[:m.Len])
+	q.Recycle()
 	e.postReceives()
 	return m, nil
 }
 
-// awaitMessage returns the oldest completed receive, for the caller to take.
-func (e *Endpoint) awaitMessage(ctx context.Context) (*queue.Receive, error) {
+func (e *Endpoint) shortBuffer(message, buffer int) error {
+	return recvError(e.refuse(fmt.Errorf("%w: the message has %d bytes, and the buffer %d", io.ErrShortBuffer, message, buffer)))
+}
+
+// awaitMessage returns nil when there is a message for the caller to take.
+func (e *Endpoint) awaitMessage(ctx context.Context) error {
 	q := &e.q.Receives
-	if q.Oldest() == nil {
+	if !q.Ready() {
 		e.progress()
 	}
-	if q.Oldest() != nil && !e.closing && !e.recvInto && !e.streaming {
-		return q.Oldest(), nil
+	if q.Ready() && !e.closing && !e.recvInto && !e.streaming {
+		return nil
 	}
 	if e.streaming && !e.closing {
-		return nil, errStreaming
+		return errStreaming
 	}
-	err := e.await(ctx, &e.q.Receivers, func() bool { return e.closing || q.Oldest() != nil || e.recvErr() != nil })
+	err := e.await(ctx, &e.q.Receivers, func() bool { return e.closing || q.Ready() || e.recvErr() != nil })
 	switch {
 	case err != nil:
-		return nil, err
+		return err
 	case e.closing:
-		return nil, net.ErrClosed
-	case q.Oldest() == nil:
-		return nil, e.recvErr()
+		return net.ErrClosed
+	case !q.Ready():
+		return e.recvErr()
 	}
-	return q.Oldest(), nil
+	return nil
 }
 
 // recvError leaves io.EOF bare, as callers compare it with ==.

@@ -37,7 +37,8 @@ func (e *Endpoint) TrySend(p []byte) (sent bool, err error) {
 	e.q.Lane.Lock()
 	defer e.q.Lane.Unlock()
 	room, err := e.roomNow()
-	if room == 0 || !e.q.Sends.CanCopy(len(p)) {
+	if room == 0 || !e.fits(1, len(p)) {
+		e.wantRoom(len(p))
 		return false, opError("send", err)
 	}
 	r := [1]provider.Send{{Op: provider.OpSend, Inline: p}}
@@ -123,18 +124,34 @@ func (e *Endpoint) roomNow() (int, error) {
 	case !e.q.Senders.Empty():
 		return 0, nil
 	}
-	return e.q.Sends.Room(), nil
+	return e.room(), nil
 }
 
-// awaitRoom returns when the caller may enter so many requests, of which one has
-// copied bytes that are not registered.
-func (e *Endpoint) awaitRoom(ctx context.Context, requests, copied int) error {
+// room returns how many more requests can be entered.
+func (e *Endpoint) room() int {
+	if e.member != nil {
+		return min(e.q.Sends.Room(), e.member.room())
+	}
+	return e.q.Sends.Room()
+}
+
+// fits reports whether so many requests can be entered, of which one has copied
+// bytes that are not registered. A member may have room for only the first of them.
+func (e *Endpoint) fits(requests, copied int) bool {
 	q := &e.q.Sends
+	if m := e.member; m != nil {
+		return q.Room() >= requests && m.room() > 0 && (copied <= q.Inline || m.wantBuffer())
+	}
+	return q.Room() >= requests && q.CanCopy(copied)
+}
+
+// awaitRoom returns when it is the caller's turn, and its requests fit.
+func (e *Endpoint) awaitRoom(ctx context.Context, requests, copied int) error {
 	e.progress()
-	if e.up && !e.streaming && e.q.Senders.Empty() && q.Room() >= requests && q.CanCopy(copied) {
+	if e.up && !e.streaming && e.q.Senders.Empty() && e.fits(requests, copied) {
 		return nil
 	}
-	return e.awaitTurn(ctx, func() bool { return q.Room() >= requests && q.CanCopy(copied) })
+	return e.awaitTurn(ctx, func() bool { return e.fits(requests, copied) })
 }
 
 // awaitTurn returns when the connection is up, no earlier call is waiting to post,
@@ -151,6 +168,9 @@ func (e *Endpoint) awaitTurn(ctx context.Context, fits func() bool) error {
 func (e *Endpoint) enter(r *provider.Send, sge provider.SGE) *sendNote {
 	length := uint32(len(r.Inline)) + sge.Length
 	e.counters.posted[r.Op].add(length)
+	if e.member != nil && len(r.Inline) > e.q.Sends.Inline {
+		sge, r.Inline = e.member.stage(r.Inline), nil
+	}
 	note := e.q.Sends.Enter(r, sge)
 	*note = sendNote{op: r.Op, length: length}
 	return note
@@ -161,6 +181,9 @@ func (e *Endpoint) enter(r *provider.Send, sge provider.SGE) *sendNote {
 func (e *Endpoint) post(requests []provider.Send) error {
 	requests[len(requests)-1].Flags |= provider.SendSignaled
 	e.sges = e.sges[:0]
+	if e.member != nil {
+		e.member.chargeSlots()
+	}
 	if err := e.q.QP.PostSend(requests); err != nil {
 		e.end(err)
 		return e.report()

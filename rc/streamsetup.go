@@ -142,10 +142,10 @@ func (c *Conn) exchangeHellos(ctx context.Context, ours, theirs stream.Role) err
 		return err
 	}
 	e.postUnreported(provider.Send{Op: provider.OpSend, Inline: mine})
-	r, err := e.awaitMessage(ctx)
-	if err != nil {
+	if err := e.awaitMessage(ctx); err != nil {
 		return err
 	}
+	r := e.q.Receives.Oldest()
 	hello, err := stream.DecodeHello(e.q.Receives.Memory.At(r.SGE[0])[:messageOf(r).Len], theirs)
 	if err != nil {
 		return fmt.Errorf("%w: %w", ErrFraming, err)

@@ -14,6 +14,8 @@ import (
 const (
 	shortRNRTimer = 12 // 0.64 ms
 	longRNRTimer  = 27 // 123 ms
+	// The longest is 655 ms. The device's number for it is 0, so this is sent modulo 32.
+	longestRNRTimer = 32
 )
 
 // timers is what an endpoint does without a caller.
@@ -26,28 +28,41 @@ type timers struct {
 	starved      bool
 	postedBefore uint64
 	checked      time.Time
-	longRNR      bool // the QP has longRNRTimer, or is about to
-	settingRNR   bool // applyRNR is queued or running
+	rnr          uint8 // what the QP has, or is about to have
+	settingRNR   bool  // applyRNR is queued or running
 }
 
 func (e *Endpoint) startTimers() {
-	e.watcher = new(watcher)
-	e.watcher.start(e.watch)
+	e.timers.rnr = shortRNRTimer
+	if e.member == nil {
+		e.watcher = new(watcher)
+		e.watcher.start(e.watch)
+	}
 	if e.peer.KeepAlive > 0 {
 		e.timers.keepAlive = time.AfterFunc(e.peer.KeepAlive, e.keepAlive)
 	}
 }
 
 func (e *Endpoint) stopTimers() {
-	if e.watcher != nil {
+	if e.member == nil && e.watcher != nil {
 		e.watcher.timer.Stop()
 	}
-	t := &e.timers
-	for _, timer := range [...]*time.Timer{t.keepAlive, t.keepAliveTimeout, t.grace} {
+	stopAll(e.timers.keepAlive, e.timers.keepAliveTimeout, e.timers.grace)
+}
+
+func stopAll(timers ...*time.Timer) {
+	for _, timer := range timers {
 		if timer != nil {
 			timer.Stop()
 		}
 	}
+}
+
+// stoppedTimer returns a timer that calls f after its Reset.
+func stoppedTimer(f func()) *time.Timer {
+	timer := time.AfterFunc(time.Hour, f)
+	timer.Stop()
+	return timer
 }
 
 // watch is the poll of the endpoint's own watcher. It takes the lock.
@@ -63,10 +78,10 @@ func (e *Endpoint) watch() {
 		return
 	}
 	t, q := &e.timers, &e.q.Receives
-	starved := !t.longRNR && !e.hasFreeReceive()
+	starved := t.rnr == shortRNRTimer && !e.hasFreeReceive()
 	if now := time.Now(); !starved || now.Sub(t.checked) >= watchDelay {
 		if starved && t.starved && q.Posted-t.postedBefore <= q.Completed-q.Taken {
-			e.setLongRNR(true)
+			e.setRNRTimer(longRNRTimer)
 		}
 		t.starved, t.postedBefore, t.checked = starved, q.Posted, now
 	}
@@ -78,27 +93,31 @@ func (e *Endpoint) watch() {
 	}
 }
 
-func (e *Endpoint) setLongRNR(long bool) {
-	e.timers.longRNR = long
-	if !e.timers.settingRNR {
+func (e *Endpoint) setRNRTimer(rnr uint8) {
+	if e.timers.rnr != rnr {
+		e.changeRNR(rnr)
+	}
+}
+
+func (e *Endpoint) changeRNR(rnr uint8) {
+	e.timers.rnr = rnr
+	if !e.timers.settingRNR && e.up {
 		e.timers.settingRNR = true
 		queue.Go(e.applyRNR)
 	}
 }
 
-// applyRNR changes the QP until it agrees with longRNR. It takes the lock.
+// applyRNR changes the QP until it agrees with rnr. It takes the lock.
 func (e *Endpoint) applyRNR() {
 	e.q.Lane.Lock()
 	defer e.q.Lane.Unlock()
 	for settled := false; !settled && !e.ended; {
-		long, attr := e.timers.longRNR, uverbs.QPAttr{State: uverbs.StateRTS, RNRTimer: shortRNRTimer}
-		if long {
-			attr.RNRTimer = longRNRTimer
-		}
+		rnr := e.timers.rnr
+		attr := uverbs.QPAttr{State: uverbs.StateRTS, RNRTimer: rnr % longestRNRTimer}
 		e.q.Lane.Unlock()
 		_ = e.qp.Modify(attr, uverbs.AttrState|uverbs.AttrRNRTimer) // it fails for a QP in the error state
 		e.q.Lane.Lock()
-		settled = long == e.timers.longRNR
+		settled = rnr == e.timers.rnr
 	}
 	e.timers.settingRNR = false
 }

@@ -97,7 +97,8 @@ func TestTheDefaultsOutlastSixSecondsOfLoss(t *testing.T) {
 func TestAConnectionOutlastsAShortLossOfCarrier(t *testing.T) {
 	link := device.OnlyModel(t, "soft-RoCE's QPs do not")
 	ctx, h := oneHost(t)
-	a, b := h.Pair(t, nil, nil)
+	a, b := h.Pair(t, nil, in(newGroup(t, h, nil)))
+	writer, reader := streamPair(t, h, nil)
 	for _, want := range []uverbs.EventType{uverbs.EventPortError, uverbs.EventPortActive} {
 		require.NoError(t, model.SetPort(link.Name, 1, want == uverbs.EventPortActive))
 		for event := (uverbs.Event{}); event.Type != want; {
@@ -105,9 +106,15 @@ func TestAConnectionOutlastsAShortLossOfCarrier(t *testing.T) {
 			event, err = h.Device().NextEvent(ctx)
 			require.NoError(t, err)
 		}
+		if want == uverbs.EventPortError {
+			require.NoError(t, errOf(a.Post(ctx, rc.Op{})))
+			require.NoError(t, errOf(writer.Write([]byte{1})))
+			require.ErrorIs(t, errOf(b.Recv(briefly(t), nil)), context.DeadlineExceeded)
+		}
 	}
-	require.ErrorIs(t, errOf(b.Recv(briefly(t), nil)), context.DeadlineExceeded)
-	wantAlive(t, ctx, a, b)
+	wantMessage(t, ctx, b, nil)
+	require.NoError(t, errOf(reader.Read(make([]byte, 1))))
+	wantAlive(t, ctx, b, a)
 }
 
 func TestAPeerThatDoesNotReadIsTriedLessOftenUntilItCatchesUp(t *testing.T) {

@@ -63,7 +63,7 @@ func (e *Endpoint) NextRecv(ctx context.Context) (buf Buffer, m Message, err err
 	}
 	e.q.Lane.Lock()
 	defer e.q.Lane.Unlock()
-	if _, err := e.awaitMessage(ctx); err != nil {
+	if err := e.awaitMessage(ctx); err != nil {
 		return buf, m, recvError(err)
 	}
 	buf, m = e.takeUserReceive()

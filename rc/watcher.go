@@ -23,10 +23,9 @@ type watcher struct {
 func (w *watcher) start(poll func()) {
 	w.timer = time.AfterFunc(watchDelay, poll)
 	w.onEvent = func() {
-		if w.urgent.Load() > 0 {
+		w.timer.Reset(watchDelay)
+		if w.urgent.Load() > 0 { // read afterwards, or hurry's Reset could be undone
 			w.timer.Reset(0)
-		} else {
-			w.timer.Reset(watchDelay)
 		}
 	}
 }

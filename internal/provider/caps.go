@@ -50,6 +50,9 @@ const (
 	// NeighborStallsQP says that packets which wait for one silent neighbour's
 	// address stop all the sends of their QP, once there are 64 of them.
 	NeighborStallsQP
+	// LosesSharedReceive says that a QP which ends in the middle of a message may
+	// keep the receive that it took from an SRQ, with no completion.
+	LosesSharedReceive
 )
 
 // Has reports whether q is in the set.

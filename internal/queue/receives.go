@@ -40,6 +40,9 @@ func (q *Receives) Init(depth, size int, memory Memory) {
 // At returns receive number n.
 func (q *Receives) At(n uint64) *Receive { return &q.slots[n&uint64(len(q.slots)-1)] }
 
+// Ready reports whether a receive has completed and was not taken.
+func (q *Receives) Ready() bool { return q.Taken != q.Completed }
+
 // Oldest returns the first completed receive that was not taken, or nil.
 func (q *Receives) Oldest() *Receive {
 	if q.Taken == q.Completed {

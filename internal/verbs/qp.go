@@ -18,6 +18,9 @@ type QP struct {
 	// These change under the locks of both lanes.
 	rings   provider.QP
 	refusal error // of every post
+	// BeforeDetach, if set, runs under them when the kernel's QP is gone, just
+	// before the completions that it has left are dropped.
+	BeforeDetach func()
 }
 
 // Attach gives a new QP its rings and lanes.
@@ -69,6 +72,9 @@ func (q *QP) Destroy(command func() error) error {
 		return nil
 	}
 	err := q.paused(command, func() {
+		if q.BeforeDetach != nil {
+			q.BeforeDetach()
+		}
 		rings.Detach()
 		q.rings, q.refusal = nil, net.ErrClosed
 	})

@@ -47,7 +47,8 @@ func (*context) Caps() provider.Caps {
 		MaxMessage: 1 << 31, // Linux 6.1 reports 8 MiB, and carries more
 		MaxRetries: 6,       // rxe takes 7 as "for ever"
 		Quirks: provider.YieldWhileSpinning | provider.FailOnPortDown | provider.SerialCMDestroy |
-			provider.InitialNamespaceOnly | provider.VagueLocalErrors | provider.NeighborStallsQP,
+			provider.InitialNamespaceOnly | provider.VagueLocalErrors | provider.NeighborStallsQP |
+			provider.LosesSharedReceive,
 	}
 }
 
