@@ -32,7 +32,7 @@ import (
 var programs = map[string]string{}
 
 func TestMain(m *testing.M) {
-	for _, name := range []string{"blobstore", "heartbeat", "hello", "httpservice"} {
+	for _, name := range []string{"blobstore", "heartbeat", "hello", "httpservice", "kvcache"} {
 		programs[name] = cmtest.BuildProgram("examples/" + name)
 	}
 	device.Main(m)
