@@ -5,6 +5,7 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 )
 
 // The limits on kernel calls in progress, each of which holds an OS thread. A
@@ -13,6 +14,14 @@ import (
 const (
 	MaxWorkers        = 32
 	maxWorkersForPeer = 4
+)
+
+// The kernel waits a second for a neighbour that does not answer. For slowFor after a call of
+// slowCall, even a peer's first call runs only while fewer than half of the workers are busy.
+const (
+	slowCall = 900 * time.Millisecond
+	slowFor  = time.Minute
+	maxSlow  = 4096
 )
 
 // Peer is what a kernel call may wait for: the GID at the far end of its path.
@@ -28,8 +37,11 @@ type Pool struct {
 	mu      sync.Mutex
 	running int
 	peers   map[Peer]*peerCalls // those with a call queued or running
-	// The peers that may start a call, in turn: those with none running, and the rest.
+	slow    map[Peer]time.Time  // when a peer's last slow call ended
+	// The peers that may start a call, oldest first: those with none running that are not slow, and the rest.
 	idle, busy []*peerCalls
+	// Every other turn is the newest idle peer's, so that it need not wait for a whole burst of silent ones.
+	newestsTurn bool
 }
 
 type peerCalls struct {
@@ -93,7 +105,7 @@ func (w *Pool) list(p *peerCalls) {
 		return
 	}
 	p.listed = true
-	if p.running == 0 {
+	if p.running == 0 && time.Since(w.slow[p.peer]) > slowFor {
 		w.idle = append(w.idle, p)
 	} else {
 		w.busy = append(w.busy, p)
@@ -104,7 +116,12 @@ func (w *Pool) list(p *peerCalls) {
 func (w *Pool) next() (p *peerCalls, call func()) {
 	switch {
 	case len(w.idle) > 0 && w.running < MaxWorkers:
-		p, w.idle = w.idle[0], w.idle[1:]
+		if last := len(w.idle) - 1; w.newestsTurn {
+			p, w.idle = w.idle[last], w.idle[:last]
+		} else {
+			p, w.idle = w.idle[0], w.idle[1:]
+		}
+		w.newestsTurn = !w.newestsTurn
 	case len(w.busy) > 0 && w.running < MaxWorkers/2:
 		p, w.busy = w.busy[0], w.busy[1:]
 	default:
@@ -120,8 +137,15 @@ func (w *Pool) next() (p *peerCalls, call func()) {
 
 func (w *Pool) work(p *peerCalls, call func()) {
 	for p != nil {
+		began := time.Now()
 		call()
 		w.mu.Lock()
+		if time.Since(began) >= slowCall && p.peer != (Peer{}) {
+			if w.slow == nil || len(w.slow) >= maxSlow {
+				w.slow = map[Peer]time.Time{}
+			}
+			w.slow[p.peer] = time.Now()
+		}
 		w.running--
 		p.running--
 		if p.running == 0 && p.listed {

@@ -55,6 +55,34 @@ func TestSilentPeersLeaveAWorkerForAHealthyOne(t *testing.T) {
 	})
 }
 
+func TestAHealthyPeerHardlyWaitsForHundredsOfSilentOnes(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var w Pool
+		var calls [240]atomic.Int32
+		ctx, stop := context.WithCancel(t.Context())
+		for i := range calls {
+			go func() {
+				for ctx.Err() == nil {
+					_ = w.Do(ctx, Peer{1, byte(i)}, func() error { calls[i].Add(1); time.Sleep(time.Second); return nil }, nil)
+				}
+			}()
+		}
+		healthyWait := func(after time.Duration) time.Duration {
+			time.Sleep(after)
+			began := time.Now()
+			assert.NoError(t, w.Do(ctx, Peer{2}, func() error { return nil }, nil))
+			return time.Since(began)
+		}
+		assert.Less(t, healthyWait(time.Millisecond), time.Second, "while they are first tried")
+		assert.Zero(t, healthyWait(30*time.Second+time.Millisecond), "once they are known")
+		for i := range calls {
+			assert.Greater(t, calls[i].Load(), int32(1), "a silent peer keeps its turn")
+		}
+		stop()
+		time.Sleep(time.Second)
+	})
+}
+
 func TestACallThatOutlivesItsContextIsUndoneOrNeverStarts(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		var w Pool
