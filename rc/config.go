@@ -16,7 +16,7 @@ type Config struct {
 
 	// MaxMessage is the largest message for Send and Recv, in bytes. The
 	// default is 4096. The endpoint pins RecvDepth + 4 times as much, which
-	// may be half of the host's memory at most.
+	// may be at most half of the memory that the host or its cgroup has left to pin.
 	MaxMessage int
 	// SendDepth is how many operations can be in flight. The default is 15.
 	// On some devices one less than a power of two wastes the least.

@@ -1,6 +1,7 @@
 package queue
 
 import (
+	"cmp"
 	"fmt"
 	"os"
 
@@ -15,18 +16,15 @@ const (
 	checkedSlab = 1 << 20
 )
 
-// NewSlab allocates an endpoint's buffers, unless they could not be pinned: the
-// Go runtime ends the process when it cannot allocate. It needs no lock.
+// NewSlab allocates an endpoint's buffers, unless they could not be pinned: the Go runtime
+// ends the process when it cannot allocate, and the kernel when it cannot pin. It needs no lock.
 func NewSlab(size int64) ([]byte, error) {
 	if size > MaxSlab {
 		return nil, fmt.Errorf("buffers of %d bytes are too much to pin; the limit is %d: %w", size, int64(MaxSlab), os.ErrInvalid)
 	}
 	if size > checkedSlab {
-		if shortage := sys.MemlockShortage(size, 0); shortage != nil {
+		if shortage := cmp.Or(sys.MemlockShortage(size, 0), sys.MemoryShortage(size)); shortage != nil {
 			return nil, fmt.Errorf("buffers of %d bytes are too much to pin: %w: %w", size, sys.ENOMEM, shortage)
-		}
-		if memory := sys.PhysicalMemory(); uint64(size) > memory/2 {
-			return nil, fmt.Errorf("buffers of %d bytes are too much to pin; the limit is half of the host's %d: %w", size, memory, sys.ENOMEM)
 		}
 	}
 	// Go aligns whole pages of 4 KiB, so that none is pinned for a few bytes.

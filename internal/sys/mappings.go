@@ -106,15 +106,36 @@ func MemlockShortage(need, known int64) error {
 	if !binds {
 		return nil
 	}
-	status, _ := os.ReadFile("/proc/self/status")
-	_, value, _ := strings.Cut(string(status), "\nVmPin:")
-	var kilobytes int64
-	_, _ = fmt.Sscan(value, &kilobytes)
-	pinned := max(kilobytes<<10, known)
+	pinned := max(pinnedBytes(), known)
 	if uint64(pinned+need) <= limit {
 		return nil
 	}
 	return fmt.Errorf("RLIMIT_MEMLOCK is %d bytes, this needs %d in whole pages, and %d are pinned already; "+
 		"raise the limit with `ulimit -l` or systemd's LimitMEMLOCK= on a host, or with `--ulimit memlock=-1` "+
 		"or CAP_IPC_LOCK in a container", limit, need, pinned)
+}
+
+// MemoryShortage returns an error with the figures if need is more than half of the memory that the
+// host and the process's cgroups allow, and that it has not pinned yet.
+func MemoryShortage(need int64) error {
+	limit, source := PhysicalMemory(), "the host has"
+	for dir := range cgroups {
+		text, _ := os.ReadFile(dir + "/memory.max")
+		if most, err := strconv.ParseUint(string(bytes.TrimSpace(text)), 10, 64); err == nil && most < limit {
+			limit, source = most, dir+"/memory.max allows"
+		}
+	}
+	if pinned := pinnedBytes(); uint64(2*need+pinned) > limit {
+		return fmt.Errorf("%s %d bytes, %d are pinned already, and the limit is half of the rest", source, limit, pinned)
+	}
+	return nil
+}
+
+// pinnedBytes returns the kernel's count for this process, or zero where /proc is missing.
+func pinnedBytes() int64 {
+	status, _ := os.ReadFile("/proc/self/status")
+	_, value, _ := strings.Cut(string(status), "\nVmPin:")
+	var kilobytes int64
+	_, _ = fmt.Sscan(value, &kilobytes)
+	return kilobytes << 10
 }
