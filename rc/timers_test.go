@@ -6,6 +6,7 @@ import (
 	"path/filepath"
 	"strconv"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -59,6 +60,17 @@ func TestAStreamsPeerLearnsThatAWriteWasLost(t *testing.T) {
 	err := errOf(a.Write([]byte{1}))
 	cmtest.WantError(t, err, rc.ErrUnreachable, "had worked")
 	assert.NotContains(t, err.Error(), "firewall")
+}
+
+func TestEveryManagerTellsThePeerOfAWriteThatFailed(t *testing.T) {
+	eachManager(t, func(t *testing.T, _ context.Context, h *cmtest.Host) {
+		a, b := streamPair(t, h, &rc.StreamConfig{AckTimeout: 30 * time.Millisecond})
+		require.NoError(t, b.Endpoint().LoseQP())
+		require.NoError(t, errOf(a.Write([]byte("lost"))))
+		require.NoError(t, b.SetDeadline(time.Now().Add(20*time.Second))) // sooner than a keep-alive
+		wantOpError(t, errOf(b.Read(make([]byte, 1))), "read", syscall.ECONNRESET)
+		wantOpError(t, errOf(a.Write([]byte{1})), "write", rc.ErrUnreachable)
+	})
 }
 
 func TestAnUnansweredKeepAliveLosesThePeer(t *testing.T) {
