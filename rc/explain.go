@@ -19,7 +19,7 @@ type sendNote struct {
 }
 
 // failedRequest is the completion that ended a connection. A receive's note has
-// only the length of its buffer.
+// only its buffer's length and Region.
 type failedRequest struct {
 	sendNote
 	id                     uint64 // a send's
@@ -37,6 +37,11 @@ func (e *Endpoint) recordFailure(c *provider.Completion) {
 		f.length = uint32(e.member.g.cfg.MaxMessage)
 	} else if f.isReceive {
 		f.length = q.Receives.At(q.Receives.Completed).SGE[0].Length
+		if len(e.buffers) > 0 {
+			if region := e.buffers[q.Receives.Completed%uint64(len(e.buffers))].region; region != nil {
+				f.regionClosed = region.closed
+			}
+		}
 	} else {
 		// A failed send has a completion, signalled or not, so those before the first succeeded.
 		if !e.sendFailed {
@@ -72,8 +77,10 @@ func (e *Endpoint) explain(f *failedRequest) error {
 		cause = errors.New("the peer's device refused its key, range or access")
 	case uverbs.StatusRemoteInvalidRequest, uverbs.StatusRemoteOperation:
 		cause = errors.New("the peer's device could not carry it out")
-		if f.op == provider.OpSend || f.op == provider.OpSendImm {
-			cause = fmt.Errorf("%w for the peer's receive buffer", ErrTooLarge)
+		// Soft-RoCE reports both with one status, and the peer's kind of device is not known.
+		if f.length > 0 && (f.op == provider.OpSend || f.op == provider.OpSendImm) {
+			cause = fmt.Errorf("the peer's device could not receive it, which it reports for a %w for its buffer and "+
+				"for a buffer that is no longer registered; the peer's error tells which", ErrTooLarge)
 		}
 	default:
 		cause = e.explainLocal(f)
@@ -106,6 +113,9 @@ func (e *Endpoint) explainLocal(f *failedRequest) error {
 }
 
 func (e *Endpoint) explainReceive(f *failedRequest) error {
+	if f.status != uverbs.StatusFlushed && f.regionClosed != nil && f.regionClosed.Load() {
+		return fmt.Errorf("a receive from %v failed: its Region was closed (%w)", e.peer.RemoteAddr, f.status)
+	}
 	switch f.status {
 	case uverbs.StatusLocalLength, uverbs.StatusLocalOperation:
 		return fmt.Errorf("%v sent a %w for the receive buffer of %d bytes (%w)", e.peer.RemoteAddr, ErrTooLarge, f.length, f.status)

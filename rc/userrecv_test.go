@@ -99,6 +99,19 @@ func TestAMessageTooLargeForAPostedBufferStaysWithinIt(t *testing.T) {
 	})
 }
 
+func TestAClosedReceiveBufferIsNotCalledTooSmall(t *testing.T) {
+	ctx, h := oneHost(t)
+	a, b := h.Pair(t, nil, userReceives)
+	region, err := b.Register(make([]byte, 2000))
+	require.NoError(t, err)
+	require.NoError(t, b.PostRecv(region.Buffer()))
+	require.NoError(t, region.Close())
+	require.ErrorContains(t, a.SendFrom(ctx, register(t, a, noise(1, 1000))), "no longer registered")
+	_, _, err = b.NextRecv(ctx)
+	require.ErrorContains(t, err, "its Region was closed")
+	require.NotErrorIs(t, err, rc.ErrTooLarge)
+}
+
 func TestTheTwoWaysOfReceivingDoNotMix(t *testing.T) {
 	device.Logic(t)
 	ctx, h := oneHost(t)

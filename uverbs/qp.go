@@ -133,7 +133,7 @@ func (qp *QP) build(cfg *QPConfig) error {
 	}
 	rings, info, err := d.provider.NewQP(init)
 	if errors.Is(err, sys.EINVAL) && want.Inline > 0 {
-		return fmt.Errorf("%w (%d inline bytes may be more than the device takes)", err, want.Inline)
+		return fmt.Errorf("%w (it asked for %d inline bytes, and the kernel does not report the device's limit)", err, want.Inline)
 	} else if err != nil {
 		return err
 	}

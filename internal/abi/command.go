@@ -141,7 +141,7 @@ func (c *command) ioctl(fd int) error {
 }
 
 func (c *command) write(fd int, message []byte) error {
-	return explainWrite(c.finish(sys.WritePinned(fd, Address(message), len(message), c.brief)))
+	return explainWrite(fd, c.finish(sys.WritePinned(fd, Address(message), len(message), c.brief)))
 }
 
 func (c *command) finish(errno sys.Errno) error {

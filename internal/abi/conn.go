@@ -130,7 +130,7 @@ func (c *Conn) tryWrite(brief bool, message []byte) (settled bool, err error) {
 	case errno == 0:
 		return true, nil
 	case c.useWrite || errno != sys.EACCES && errno != sys.EPERM:
-		return true, explainWrite(errno)
+		return true, explainWrite(c.fd, errno)
 	}
 	c.writeRefused.Store(true)
 	return false, nil
@@ -140,8 +140,10 @@ func (c *Conn) tryWrite(brief bool, message []byte) (settled bool, err error) {
 // of the write interface must serve.
 func noMethod(err error) bool { return errors.Is(err, sys.EPROTONOSUPPORT) }
 
-func explainWrite(err error) error {
-	if err == sys.EACCES {
+// explainWrite tells this cause of EACCES from others, such as a prohibited route, by an
+// empty write: the kernel checks the credentials before the length.
+func explainWrite(fd int, err error) error {
+	if err == sys.EACCES && sys.WritePinned(fd, 0, 0, false) == sys.EACCES {
 		return fmt.Errorf("%w: the kernel takes RDMA commands by write() only from a thread with "+
 			"the very credentials that opened the device, and this process has changed its own "+
 			"(setuid or the like); use the ioctl route, or start the process as its final user", err)

@@ -93,8 +93,8 @@ func failed(addr netip.AddrPort, err error) error {
 }
 
 func silence(ctx context.Context, addr netip.AddrPort) error {
-	return fmt.Errorf("no answer to the look-up from %v; open UDP port %d to it, "+
-		"or dial the listener's literal address, which needs no look-up: %w", addr.Addr(), addr.Port(), ended(ctx))
+	return fmt.Errorf("no answer to the look-up from %v; it needs a host that is up and an open UDP port %d, "+
+		"and the listener's literal address needs no look-up: %w", addr.Addr(), addr.Port(), ended(ctx))
 }
 
 func ended(ctx context.Context) error {

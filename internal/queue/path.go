@@ -36,12 +36,14 @@ func (p Path) Fault() string {
 		return net.UDPAddrFromAddrPort(netip.AddrPortFrom(ip.WithZone(strconv.Itoa(p.Ifindex)), port))
 	}
 	conn, err := net.DialUDP("udp", udp(p.From, 0), udp(p.To, 4791))
-	if err == nil {
-		_ = conn.Close()
-	} else if errors.Is(err, sys.ENETUNREACH) || errors.Is(err, sys.EHOSTUNREACH) {
+	switch {
+	case errors.Is(err, sys.ENETUNREACH), errors.Is(err, sys.EHOSTUNREACH):
 		return ": the host has no route for that"
+	case err != nil:
+		return ""
 	}
-	if p.Quirks.Has(provider.InitialNamespaceOnly) && !p.HasWorked {
+	_ = conn.Close()
+	if p.Quirks.Has(provider.InitialNamespaceOnly) && !p.HasWorked && !sys.InInitialNetwork() {
 		return ": this process has a route, but the device uses those of the initial network namespace, so it has " +
 			"no route from an interface that is in a container's network namespace and not in the host's"
 	}
