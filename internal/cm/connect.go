@@ -1,10 +1,15 @@
 package cm
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"net"
 	"os"
+	"runtime"
+	"sync"
+	"weak"
 
 	"github.com/purerdma/purerdma/cr"
 	"github.com/purerdma/purerdma/internal/record"
@@ -31,7 +36,13 @@ func preparing[C any](a *adapter, prepare func(*adapter, *C) (*rc.Prepared, erro
 		cfg = new(*cfg)
 	}
 	return func(ctx context.Context) (*rc.Prepared, error) {
-		return offload(ctx, a, noPeer, func() (*rc.Prepared, error) { return prepare(a, cfg) }, closePrepared)
+		return offload(ctx, a, noPeer, func() (*rc.Prepared, error) {
+			p, err := prepare(a, cfg)
+			if errors.Is(err, uverbs.ErrPortDown) {
+				err = cmp.Or(a.host.GIDs.CheckPort(), err) // which has the remedy
+			}
+			return p, err
+		}, closePrepared)
 	}
 }
 
@@ -43,9 +54,24 @@ func (a *adapter) prepareStream(cfg *rc.StreamConfig) (*rc.Prepared, error) {
 	return rc.PrepareStream(a.host.PD, a.host.Port, cfg)
 }
 
+// takenOver has a weak pointer to each endpoint that a caller has given to a dial or an accept.
+var takenOver sync.Map
+
 // prepared refuses an endpoint that is not of this adapter. The caller defers
 // unused, which closes p unless the preparer has returned it.
+//
+// One that was given before is left alone: a request that names the QP of a live
+// connection makes rdma_cm end that connection as stale.
 func (a *adapter) prepared(ctx context.Context, p *rc.Prepared) (_ preparer, unused func()) {
+	if p != nil {
+		key := weak.Make(p)
+		if _, again := takenOver.LoadOrStore(key, nil); again {
+			return func(context.Context) (*rc.Prepared, error) {
+				return nil, fmt.Errorf("the prepared endpoint was taken over by an earlier call: %w", net.ErrClosed)
+			}, func() {}
+		}
+		runtime.AddCleanup(p, takenOver.Delete, any(key))
+	}
 	return func(context.Context) (taken *rc.Prepared, err error) {
 			if p == nil || p.Device() != a.host.Device || p.Port() != a.host.Port {
 				return nil, fmt.Errorf("the endpoint was not prepared on this adapter's PD and port: %w", os.ErrInvalid)
