@@ -14,7 +14,7 @@ import (
 // startHolder starts a program that connects two contexts and then waits.
 func startHolder(t *testing.T) *process {
 	t.Helper()
-	return start(t, requireVerify(t), verifyArgs(roce, model.Config{}, "hold")...)
+	return start(t, requireBuilt(t, "verify"), verifyArgs(roce, model.Config{}, "hold")...)
 }
 
 func count(t *testing.T) model.Counts {
@@ -48,7 +48,7 @@ func TestObjectsAreCountedUntilTheirProcessEnds(t *testing.T) {
 		assert.Equal(t, map[model.Kind]int{"pd": 1, "mr": 1, "cq": 1, "qp": 1}, usage.Objects)
 	}
 
-	start(t, requireVerify(t), verifyArgs(roce, model.Config{}, "atomics")...).requireEnd()
+	start(t, requireBuilt(t, "verify"), verifyArgs(roce, model.Config{}, "atomics")...).requireEnd()
 	leaks, err = model.TakeLeaks()
 	require.NoError(t, err)
 	assert.Empty(t, leaks, "of a program that destroys its objects")

@@ -35,7 +35,7 @@ func publicCopy(t *testing.T, path string) string {
 
 func TestRunsWithoutRoot(t *testing.T) {
 	const nobody = 65534
-	program := publicCopy(t, requireVerify(t))
+	program := publicCopy(t, requireBuilt(t, "verify"))
 	for _, name := range []string{"rc", "memlock"} {
 		cmd := model.Command(roce.on(model.Config{}), program, verifyArgs(roce, model.Config{}, name)...)
 		cmd.Dir = "/"

@@ -7,6 +7,8 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
+	"strings"
 	"testing"
 
 	"github.com/purerdma/purerdma/test/fixture/model"
@@ -17,34 +19,35 @@ import (
 // Each test starts a model of its own. The passes of the test matrix that are for rxe show that
 // the model also runs on the guests' kernels.
 func TestMain(m *testing.M) {
-	buildVerify()
+	build("verify", "testdata/*.c", "-libverbs", "-lmlx5")
+	build("datpeer", "../interop/testdata/datpeer.c", "-DDAT_EXTENSIONS", "-ldat2")
 	if testenv.Device() == testenv.RXE || !model.Supported() {
 		rxe.Main(m)
 	}
 	m.Run()
 }
 
-// verifyVariable holds the path of the program in testdata, or else why it could not be built.
-const verifyVariable = "PURERDMA_BUILT_VERIFY"
+// builtVariable holds the path of one of our C programs, or else why it could not be built.
+func builtVariable(name string) string { return "PURERDMA_BUILT_" + strings.ToUpper(name) }
 
-// buildVerify compiles once, on the host, beside the test binary, where go test removes the result.
-func buildVerify() {
-	if os.Getenv(verifyVariable) != "" {
+// build compiles once, on the host, beside the test binary, where go test removes the result.
+func build(name, sources string, flags ...string) {
+	if os.Getenv(builtVariable(name)) != "" {
 		return
 	}
-	self, _ := os.Executable() // without it the compiler fails
-	sources, _ := filepath.Glob("testdata/*.c")
-	result := self + ".verify"
-	out, err := exec.Command("gcc", append(sources, "-O1", "-Wall", "-o", result, "-libverbs", "-lmlx5")...).CombinedOutput()
+	self, _ := os.Executable()
+	files, _ := filepath.Glob(sources) // without them the compiler fails
+	result := self + "." + name
+	out, err := exec.Command("gcc", slices.Concat(files, []string{"-O1", "-Wall", "-o", result}, flags)...).CombinedOutput()
 	if err != nil {
-		result = fmt.Sprintf("needs gcc and libibverbs-dev, which `make test` installs: %v\n%s", err, out)
+		result = fmt.Sprintf("needs gcc, libibverbs-dev and libdapl-dev, which `make test` installs: %v\n%s", err, out)
 	}
-	_ = os.Setenv(verifyVariable, result)
+	_ = os.Setenv(builtVariable(name), result)
 }
 
-func requireVerify(t *testing.T) string {
+func requireBuilt(t *testing.T, name string) string {
 	t.Helper()
-	path := os.Getenv(verifyVariable)
+	path := os.Getenv(builtVariable(name))
 	if !filepath.IsAbs(path) {
 		testenv.Lack(t, path)
 	}

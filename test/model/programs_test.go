@@ -102,16 +102,27 @@ func TestPerftest(t *testing.T) {
 	})
 }
 
-// useUDAPL makes uDAPL's providers "scm" and "ucm" open the model's device. It returns the port's IPv4 address.
-func useUDAPL(t *testing.T) string {
+// A place is a port of one of the model's devices, which are counted from 0.
+type place struct{ device, port int }
+
+func (p place) describe(t *testing.T) (name string, port model.Port) {
 	t.Helper()
-	const line = "%s u2.0 nonthreadsafe default libdaplo%[1]s.so.2 dapl.2.0 \"" + deviceName + " 1\" \"\"\n"
-	link, conf := device.Require(t), filepath.Join(t.TempDir(), "dat.conf")
-	require.NoError(t, os.WriteFile(conf, []byte(fmt.Sprintf(line, "scm")+fmt.Sprintf(line, "ucm")), 0o600))
+	devices, err := model.Devices()
+	require.NoError(t, err)
+	return devices[p.device].Name, devices[p.device].Ports[p.port-1]
+}
+
+// useUDAPL makes uDAPL's providers "scm" and "ucm" open a port. It returns the port's IPv4 address.
+func useUDAPL(t *testing.T, at place) string {
+	t.Helper()
+	const line = "%s u2.0 nonthreadsafe default libdaplo%[1]s.so.2 dapl.2.0 \"%s %d\" \"\"\n"
+	name, port := at.describe(t)
+	conf := filepath.Join(t.TempDir(), "dat.conf")
+	require.NoError(t, os.WriteFile(conf, []byte(fmt.Sprintf(line, "scm", name, at.port)+fmt.Sprintf(line, "ucm", name, at.port)), 0o600))
 	// Under model.Enter the process is the test's own. t.Setenv would refuse a parallel test.
 	require.NoError(t, os.Setenv("DAT_OVERRIDE", conf))
-	require.NoError(t, os.Setenv("DAPL_SCM_NETDEV", link.Netdev))
-	return link.Addr.String()
+	require.NoError(t, os.Setenv("DAPL_SCM_NETDEV", port.Netdev))
+	return port.Addr.String()
 }
 
 // uDAPL's datagrams have no GRH, so its ucm provider and its UD endpoints need InfiniBand. The pairs
@@ -128,7 +139,7 @@ func TestUDAPL(t *testing.T) {
 				if !model.Enter(t, p.on(model.Config{NoMemlock: true})) {
 					return
 				}
-				server, client := runPair(t, dtestPort, strings.Fields(line), strings.Fields(clientFlags+" -h "+useUDAPL(t))...)
+				server, client := runPair(t, dtestPort, strings.Fields(line), strings.Fields(clientFlags+" -h "+useUDAPL(t, place{0, 1}))...)
 				for _, side := range []*process{server, client} {
 					assert.Contains(t, side.printed(), success)
 					assert.NotContains(t, side.printed(), "ERR")

@@ -24,7 +24,7 @@ func verifyArgs(p port, config model.Config, name string) []string {
 
 func verifyCommand(t *testing.T, p port, config model.Config, name string) *exec.Cmd {
 	t.Helper()
-	return model.Command(p.on(config), requireVerify(t), verifyArgs(p, config, name)...)
+	return model.Command(p.on(config), requireBuilt(t, "verify"), verifyArgs(p, config, name)...)
 }
 
 // runModel runs a command of [model.Command] to its end.
