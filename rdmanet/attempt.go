@@ -60,22 +60,21 @@ func (a *attempt) run(ctx context.Context, patience time.Duration, tcpFollows bo
 	if err != nil {
 		return nil, err
 	}
-	if deadline, ok := ctx.Deadline(); ok && tcpFollows {
-		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeout(ctx, time.Until(deadline)/2)
-		defer cancel()
-	}
-	ctx, cancel := context.WithCancelCause(ctx)
+	limited, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
-	a.timer = time.AfterFunc(patience, func() { cancel(os.ErrDeadlineExceeded) })
+	giveUp := func() { cancel(a.interrupted(os.ErrDeadlineExceeded, addrs[0].Port())) }
+	if deadline, ok := ctx.Deadline(); ok && tcpFollows {
+		defer time.AfterFunc(time.Until(deadline)/2, giveUp).Stop()
+	}
+	a.timer = time.AfterFunc(patience, giveUp)
 	defer a.timer.Stop()
 	defer peers.join(a)()
 
 	done := make(chan accepted)
-	go a.connect(ctx, addrs, func(c net.Conn, err error) {
+	go a.connect(limited, addrs, func(c net.Conn, err error) {
 		select {
 		case done <- accepted{c, err}:
-		case <-ctx.Done():
+		case <-limited.Done():
 			if err == nil {
 				_ = c.Close() // nothing was written to it
 			}
@@ -86,12 +85,15 @@ func (a *attempt) run(ctx context.Context, patience time.Duration, tcpFollows bo
 		if result.err == nil {
 			peers.connected(a)
 		}
-		if result.err == nil || ctx.Err() == nil {
+		if result.err == nil || limited.Err() == nil {
 			return result.conn, result.err
 		}
-	case <-ctx.Done():
+	case <-limited.Done():
 	}
-	return nil, a.interrupted(context.Cause(ctx), addrs[0].Port())
+	if ctx.Err() != nil {
+		return nil, a.interrupted(ctx.Err(), addrs[0].Port())
+	}
+	return nil, context.Cause(limited)
 }
 
 func (a *attempt) resolve(ctx context.Context) ([]netip.AddrPort, error) {

@@ -194,6 +194,23 @@ func TestRemovedDevicesAreUsedAgainWhenTheyReturn(t *testing.T) {
 	awaitDevice(t, address, "mlx5_0", true) // while the old connection still holds the failed device
 }
 
+func TestListenerReleasesAPortThatIsDownAndUsesItAgain(t *testing.T) {
+	link := device.OnlyModel(t, "it takes ports down")
+	begin(t)
+	remove(t, "mlx5_1", "mlx5_2")
+	address := echo(t, listenWith(t, Listen, "127.0.0.1:0"))
+	require.NoError(t, model.SetPort(link.Name, 1, false))
+	defer func() { assert.NoError(t, model.SetPort(link.Name, 1, true)) }()
+	wantEcho(t, patient, address, false)
+	cmtest.Eventually(t, "the port is released while dialers ask", func() bool {
+		assert.ErrorContains(t, errOf(strict.Dial("tcp", address)), "the listener refuses")
+		time.Sleep(200 * time.Millisecond)
+		return len(openDevices()) == 0
+	})
+	require.NoError(t, model.SetPort(link.Name, 1, true))
+	awaitDevice(t, address, link.Name, true)
+}
+
 func TestSoftDeviceCanBeDeletedAndAddedUnderAListener(t *testing.T) {
 	device.OnlyRXE(t, "it deletes a link")
 	device.OnlyFull(t, "it waits for the listener's offer and the survey to expire")

@@ -115,12 +115,19 @@ func TestContextEndsADialAndLeavesTimeForTCP(t *testing.T) {
 func TestBlockedPathFallsBackAndIsTriedAgain(t *testing.T) {
 	device.OnlyModel(t, "it cuts the model's fabric")
 	address := echo(t, listenWith(t, Listen, begin(t)))
-	wantEcho(t, patient, address, true) // which keeps the device open, so that only the handshake takes time
+	var book cmtest.Logbook
+	d := &Dialer{FallbackAfter: cmtest.Patience, Logger: book.Logger()}
+	wantEcho(t, d, address, true) // which keeps the device open, so that only the handshake takes time
 	require.NoError(t, model.Cut(true))
 	defer func() { assert.NoError(t, model.Reset()) }()
-	wantEcho(t, &Dialer{FallbackAfter: time.Second}, address, false)
+	d.FallbackAfter = time.Second
+	wantEcho(t, d, address, false)
 	wantRemembered(t, address)
 	assert.Equal(t, Fallbacks{Unreachable: 2}, ReadStats().Fallbacks)
+	cmtest.Eventually(t, "the handshake is logged", func() bool { return len(book.Find("handshake failed")) > 0 })
+	require.Len(t, book.AtLeast(slog.LevelInfo), 1)
+	assert.Contains(t, book.AtLeast(slog.LevelInfo)[0].Err, "UDP port 4791")
+	assert.EqualValues(t, 1, ReadStats().HandshakesFailed)
 	assert.ErrorContains(t, errOf((&Dialer{RequireRDMA: true, Timeout: time.Second}).Dial("tcp", address)), "UDP port 4791")
 	require.NoError(t, model.Cut(false))
 	forget()

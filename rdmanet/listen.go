@@ -142,7 +142,7 @@ func (l *listener) Accept() (net.Conn, error) {
 func (l *listener) answer(q lookup.Question, local netip.Addr) (a lookup.Answer, err error) {
 	o, err := l.offerAt(local)
 	if err == nil {
-		a, err = o.Answer(q, local)
+		a, err = o.answer(q, local)
 	}
 	if err != nil {
 		count(func(s *Stats) { s.Refusals++ })

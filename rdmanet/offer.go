@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/purerdma/purerdma/internal/cm"
+	"github.com/purerdma/purerdma/internal/lookup"
 	"github.com/purerdma/purerdma/rc"
 )
 
@@ -58,6 +59,18 @@ func (l *listener) offerAt(local netip.Addr) (*offer, error) {
 	l.offers[p], o.timer = o, time.AfterFunc(offerLifetime, o.expire)
 	l.forwarders.Go(o.forward)
 	return o, nil
+}
+
+// answer lets an offer that does not work expire, however often dialers ask, so that
+// the port is opened anew.
+func (o *offer) answer(q lookup.Question, local netip.Addr) (lookup.Answer, error) {
+	a, err := o.Answer(q, local)
+	if err != nil {
+		o.l.mu.Lock()
+		defer o.l.mu.Unlock()
+		o.used = time.Time{}
+	}
+	return a, err
 }
 
 // Next returns the next request that has a ticket.

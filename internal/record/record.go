@@ -128,7 +128,11 @@ func (r *Record) Await(ctx context.Context, s State) error {
 		select {
 		case <-changed:
 		case <-ctx.Done():
-			r.markBelow(s, func(in State) error { return fmt.Errorf("%s: %w", in.Awaited(), ctx.Err()) })
+			err := ctx.Err()
+			if cause := context.Cause(ctx); cause != err {
+				err = fmt.Errorf("%w: %v", err, cause) // which the log would lack
+			}
+			r.markBelow(s, func(in State) error { return fmt.Errorf("%s: %w", in.Awaited(), err) })
 		}
 	}
 }
