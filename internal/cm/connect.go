@@ -149,6 +149,9 @@ func (a *adapter) connectRC(ctx context.Context, h Handshake, p *rc.Prepared, lo
 }
 
 func (a *adapter) moveToRTS(h *connection, p *rc.Prepared, remote Remote) (ep *rc.Endpoint, err error) {
+	// A group can close its member before Connect has returned it.
+	owned := make(chan struct{})
+	defer close(owned)
 	peer := rc.Peer{
 		Path: remote.Path, PKeyIndex: remote.PKeyIndex, QPN: remote.QPN, MTU: remote.MTU, ReadDepth: remote.ReadDepth,
 		SendPSN: remote.SendPSN, RecvPSN: remote.RecvPSN,
@@ -157,8 +160,9 @@ func (a *adapter) moveToRTS(h *connection, p *rc.Prepared, remote Remote) (ep *r
 		OnEnd:     h.End,
 		OnFailure: func(cause error) { a.failed(h, cause) },
 		OnClose: func() {
+			<-owned
 			h.Release()
-			a.figures.retire(ep)
+			a.figures.retire(ep, h)
 			a.disown(ep)
 		},
 	}

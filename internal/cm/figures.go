@@ -28,6 +28,7 @@ type connection struct {
 	Handshake
 	since   time.Time
 	failure error
+	closed  bool // a group can close its member before add
 }
 
 func (f *figures) add(ep *rc.Endpoint, c *connection) {
@@ -36,14 +37,17 @@ func (f *figures) add(ep *rc.Endpoint, c *connection) {
 	if f.rc == nil {
 		f.rc = map[*rc.Endpoint]*connection{}
 	}
-	f.rc[ep], c.since = c, time.Now()
+	if !c.closed {
+		f.rc[ep], c.since = c, time.Now()
+	}
 	f.total.Connections++
 }
 
-func (f *figures) retire(ep *rc.Endpoint) {
+func (f *figures) retire(ep *rc.Endpoint, c *connection) {
 	s := ep.Stats()
 	f.mu.Lock()
 	defer f.mu.Unlock()
+	c.closed = true
 	if f.rc[ep] != nil {
 		delete(f.rc, ep)
 		AddRC(&f.total.RC, s)
