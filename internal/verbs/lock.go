@@ -10,13 +10,18 @@ import (
 // Those were two fifths of the time of a post and its poll on mlx5.
 //
 // Unlocking with a plain store can wake nobody. So the first goroutine that has to
-// wait takes held for good, and from then on the lock is mu.
+// wait takes held and keeps it, and for the next muTurns turns the lock is mu.
 type laneLock struct {
 	held      uint32
 	contended atomic.Bool // tells the others to leave held to that goroutine
-	usesMu    atomic.Bool // set once, with both held and mu
+	usesMu    atomic.Bool // changes with both held and mu
 	mu        sync.Mutex
+	turns     int // under mu
 }
+
+// muTurns is long enough that a lock which is always contended seldom changes over. One
+// that a watcher has met by chance soon gets quick again.
+const muTurns = 4096
 
 func (l *laneLock) Lock() {
 	if l.contended.Load() || !atomic.CompareAndSwapUint32(&l.held, 0, 1) {
@@ -46,9 +51,15 @@ func (l *laneLock) Unlock() {
 }
 
 func (l *laneLock) unlockSlowly() {
-	if l.usesMu.Load() {
-		l.mu.Unlock()
-	} else {
+	if !l.usesMu.Load() {
+		atomic.StoreUint32(&l.held, 0)
+		return
+	}
+	l.turns++
+	if l.turns%muTurns == 0 {
+		l.usesMu.Store(false)
+		l.contended.Store(false)
 		atomic.StoreUint32(&l.held, 0)
 	}
+	l.mu.Unlock()
 }

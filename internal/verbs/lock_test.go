@@ -8,11 +8,12 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-// Each lock is new, so that the change to its mutex happens under contention many times.
+// Each lock is new and near the end of its mutex's turns, so that both changes happen
+// under contention many times.
 func TestALaneLockExcludes(t *testing.T) {
 	const goroutines, turns = 4, 50
-	for range 500 {
-		var lock laneLock
+	for round := range 500 {
+		lock := laneLock{turns: muTurns - 1 - round%turns}
 		var all sync.WaitGroup
 		count := 0
 		for range goroutines {
@@ -56,4 +57,18 @@ func TestALaneLockBecomesAMutexOnlyWhenAGoroutineWaits(t *testing.T) {
 	}
 	lock.Unlock()
 	require.True(t, <-entered)
+}
+
+func TestALaneLockGetsQuickAgain(t *testing.T) {
+	var lock laneLock
+	lock.lockMu()
+	for range muTurns - 1 {
+		lock.Unlock()
+		require.True(t, lock.usesMu.Load())
+		lock.Lock()
+	}
+	lock.Unlock()
+	lock.Lock()
+	require.False(t, lock.usesMu.Load())
+	require.True(t, lock.mu.TryLock())
 }
