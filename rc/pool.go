@@ -57,6 +57,9 @@ type pool struct {
 	making     chan struct{} // closed when the spare that is being made has been stored or freed
 }
 
+// spareMakers bounds the threads of all pools.
+var spareMakers verbs.Pool
+
 type portReading struct {
 	uverbs.PortAttr
 	number int
@@ -189,7 +192,7 @@ func (p *pool) takeSpare(e *Endpoint) *Endpoint {
 		p.making = make(chan struct{})
 		next := newEndpoint(p, e.port)
 		next.cfg = e.cfg
-		go p.makeSpare(next)
+		spareMakers.Go(verbs.Peer{}, func() { p.makeSpare(next) })
 	}
 	p.mu.Unlock()
 	if spare == nil {

@@ -135,7 +135,22 @@ func (w *Pool) next() (p *peerCalls, call func()) {
 	return p, call
 }
 
+// growStack gives a new goroutine the stack that a command needs, while that is empty.
+// Doubling it on the way down would copy every frame, more than once.
+//
+//go:noinline
+func growStack(touch bool) {
+	if touch {
+		var frame [10 << 10]byte
+		keep(frame[:])
+	}
+}
+
+//go:noinline
+func keep([]byte) {}
+
 func (w *Pool) work(p *peerCalls, call func()) {
+	growStack(false)
 	for p != nil {
 		began := time.Now()
 		call()
