@@ -3,6 +3,7 @@ package cma
 import (
 	"cmp"
 	"encoding/binary"
+	"errors"
 	"fmt"
 	"net"
 	"net/netip"
@@ -80,13 +81,25 @@ func (t *transport) chooseEnds(addr netip.AddrPort) (from, to abi.Sockaddr, rout
 	case err != nil || own == preferred.WithZone("") || preferred == ip:
 	default:
 		// The main route leaves by another interface. Ours may lead there too, as when
-		// both are on one network, or by a rule on its source address.
+		// both are on one network, by a rule on its source address, or in its VRF.
 		ours := gidSockaddr(source.GIDEntry)
-		if _, err := sys.RouteSource(tcpAddr(ours).AddrPort().Addr().Unmap(), addr); err == nil {
+		if _, err := sys.RouteSource(tcpAddr(ours).AddrPort().Addr().Unmap(), addr); err == nil || source.IsRouted() {
 			from, routed = ours, preferred
 		}
 	}
 	return from, to, routed, nil
+}
+
+// checkEthernet returns an error for soft-RoCE on an interface such as lo or tun, where rdma_cm finds no GID.
+func (t *transport) checkEthernet() error {
+	own, err := t.GIDs.Pick(route.Want{})
+	if err != nil || !route.Owned(own.GIDEntry) {
+		return nil
+	}
+	if link, err := net.InterfaceByIndex(own.Ifindex); err == nil && len(link.HardwareAddr) == 0 {
+		return fmt.Errorf("rdma_cm needs an Ethernet interface, and %s is on %s; use scm or ucm: %w", t.where(), link.Name, errors.ErrUnsupported)
+	}
+	return nil
 }
 
 func (t *transport) otherNamespace(gid uverbs.GID) error {

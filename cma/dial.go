@@ -2,6 +2,7 @@ package cma
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -110,6 +111,9 @@ func (t *transport) explainResolve(err error, ends *abi.CMEnds, routed netip.Add
 	}
 	if portErr := t.GIDs.CheckPort(); errors.Is(portErr, uverbs.ErrPortDown) {
 		return fmt.Errorf("%w: %w", err, portErr) // it has lost its routes too
+	}
+	if errors.Is(err, sys.ENODEV) {
+		err = cmp.Or(t.checkEthernet(), err)
 	}
 	if routed.IsValid() {
 		return fmt.Errorf("the main route leaves from %v, which is not on %s, and from %v: %w", routed, t.where(), from, err)

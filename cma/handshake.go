@@ -166,6 +166,10 @@ func (h *handshake) Resolve(local cm.Offer) (cm.Remote, error) {
 		err = fmt.Errorf("rdma_cm takes the MTU of the dialer's interface, %d, and this endpoint's is %d: %w", mtu, local.MTU, os.ErrInvalid)
 	}
 	h.gidIndex = int(rtr.Path.SGIDIndex)
+	if fits := h.t.GIDs.MTU(rtr.Path.DGID, h.gidIndex); err == nil && fits != 0 && fits < mtu {
+		err = fmt.Errorf("rdma_cm takes the MTU of the dialer's interface, %d, and this host's interface or route to %v carries %d; "+
+			"lower that interface's, or use scm or ucm: %w", mtu, uverbs.GID(rtr.Path.DGID), fits, os.ErrInvalid)
+	}
 	return cm.Remote{
 		Path: pathOf(&rtr.Path), QPN: rtr.DestQPN, MTU: mtu, ReadDepth: int(rts.MaxRdAtomic),
 		SendPSN: rts.SQPSN, RecvPSN: rtr.RQPSN, PKeyIndex: initial.PKeyIndex, KeepAlive: h.t.Config.KeepAlive,

@@ -30,7 +30,7 @@ func (p *Poller) Connect(ctx context.Context, addr netip.AddrPort, request func(
 		err = errors.New("request function is nil")
 	}
 	if err == nil {
-		c.socket, c.local, err = sys.DialTCP(c.remote)
+		c.socket, c.local, err = sys.DialTCP(sys.OriginOf(ctx), c.remote)
 	}
 	if err == nil {
 		err = p.add(c, record.ConnPending)
@@ -54,6 +54,8 @@ func (p *Poller) Connect(ctx context.Context, addr netip.AddrPort, request func(
 		if c.sentRequest && c.peer.Size == 0 && (errors.Is(err, os.ErrDeadlineExceeded) || errors.Is(err, context.DeadlineExceeded)) {
 			err = fmt.Errorf("%w (TCP connected and took the request: either the listener has not answered it yet, "+
 				"or the program on that port does not speak RDMA)", err)
+		} else if errors.Is(err, ErrNoReply) {
+			err = fmt.Errorf("%w (the program on that port may not speak RDMA)", err)
 		}
 	})
 	if err != nil {

@@ -32,7 +32,7 @@ func (transport) Close() error { return nil }
 func (t transport) Dial(ctx context.Context, address string, local cm.Offer) (cm.Handshake, error) {
 	var offer route.Offer
 	r, err := cm.TryEach(ctx, address, func(addr netip.AddrPort) (*cr.Record, error) {
-		return t.Poller.Connect(ctx, addr, func(from netip.AddrPort) (_ cr.Message, err error) {
+		return t.Poller.Connect(t.GIDs.Via(ctx, addr.Addr()), addr, func(from netip.AddrPort) (_ cr.Message, err error) {
 			offer, err = t.GIDs.Offer(from.Addr(), addr.Addr())
 			request := t.Message(local, offer.Plain)
 			request.Heartbeats = !local.UD

@@ -228,7 +228,7 @@ func (t *transport) link() lookup.Link {
 }
 
 func (t *transport) find(ctx context.Context, addr netip.AddrPort, maxAge time.Duration) (lookup.Result, error) {
-	found, err := t.answers.Find(ctx, addr, maxAge, func(local netip.Addr) (lookup.Question, error) {
+	found, err := t.answers.Find(t.GIDs.Via(ctx, addr.Addr()), addr, maxAge, func(local netip.Addr) (lookup.Question, error) {
 		offer, err := t.GIDs.Offer(local, addr.Addr())
 		if offer.Choices == nil {
 			offer.Choices = []route.Source{offer.Plain}

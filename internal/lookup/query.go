@@ -8,7 +8,10 @@ import (
 	"net"
 	"net/netip"
 	"os"
+	"syscall"
 	"time"
+
+	"github.com/purerdma/purerdma/internal/sys"
 )
 
 // A query is repeated after firstInterval, and then after twice as long each time.
@@ -27,7 +30,7 @@ type Asker func(local netip.Addr) (Question, error)
 // gives ECONNREFUSED at once, and a listener that declines a *[Refusal]. After
 // silence the error wraps ctx's, or its cause if that is os.ErrDeadlineExceeded.
 func Query(ctx context.Context, addr netip.AddrPort, ask Asker) (Result, error) {
-	conn, err := net.DialUDP("udp", nil, net.UDPAddrFromAddrPort(addr))
+	conn, err := dial(sys.OriginOf(ctx), addr)
 	if err != nil {
 		return Result{}, failed(addr, err)
 	}
@@ -102,4 +105,12 @@ func ended(ctx context.Context) error {
 		return cause
 	}
 	return ctx.Err()
+}
+
+func dial(from sys.Origin, addr netip.AddrPort) (*net.UDPConn, error) {
+	dialer := net.Dialer{Control: func(_, _ string, raw syscall.RawConn) (err error) {
+		_ = raw.Control(func(fd uintptr) { err = from.Bind(fd) }) // it fails only for a closed socket
+		return err
+	}}
+	return dialer.DialUDP(context.Background(), "udp", netip.AddrPort{}, addr)
 }

@@ -18,13 +18,13 @@ func (*Epoll) Wait(func(uint64)) error               { return ErrUnsupported }
 func (*Epoll) Wake()                                 {}
 func (*Epoll) Close()                                {}
 
-func DialTCP(addr netip.AddrPort) (Socket, netip.AddrPort, error) {
+func DialTCP(_ Origin, addr netip.AddrPort) (Socket, netip.AddrPort, error) {
 	return NoSocket, addr, ErrUnsupported
 }
 func ListenTCP(addr netip.AddrPort, _ time.Duration) (Socket, netip.AddrPort, error) {
-	return DialTCP(addr)
+	return DialTCP(Origin{}, addr)
 }
-func (Socket) Accept() (Socket, netip.AddrPort, error) { return DialTCP(netip.AddrPort{}) }
+func (Socket) Accept() (Socket, netip.AddrPort, error) { return DialTCP(Origin{}, netip.AddrPort{}) }
 func (Socket) LocalAddr() (netip.AddrPort, error)      { return netip.AddrPort{}, ErrUnsupported }
 func (Socket) SetKeepAlive(time.Duration) error        { return ErrUnsupported }
 func (Socket) SetNoDelay() error                       { return ErrUnsupported }

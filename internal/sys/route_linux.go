@@ -3,27 +3,30 @@ package sys
 import (
 	"errors"
 	"net/netip"
+	"os"
 	"syscall"
 
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 )
 
-// RouteThrough asks for the route that the RDMA core would use: from a local address,
-// through the interface that has it. Rules on the source and the interface's VRF apply.
-// It returns false if the kernel has none, and an error if it cannot be asked.
-func RouteThrough(index int, from, to netip.Addr) (Route, bool, error) {
-	header := unix.RtMsg{Family: unix.AF_INET6, Dst_len: uint8(to.BitLen()), Src_len: uint8(from.BitLen()), Flags: unix.RTM_F_FIB_MATCH}
+// FindRoute asks for the route that a packet from an origin takes, as the RDMA core does for a GID. Rules on
+// the source and the interface's VRF apply. It returns false if there is none, and an error if it cannot ask.
+func FindRoute(from Origin, to netip.Addr) (Route, bool, error) {
+	header := unix.RtMsg{Family: unix.AF_INET6, Dst_len: uint8(to.BitLen()), Src_len: uint8(from.Addr.BitLen()), Flags: unix.RTM_F_FIB_MATCH}
 	if to.Is4() {
 		header.Family = unix.AF_INET
 	}
 	request := nl.NewNetlinkRequest(unix.RTM_GETROUTE, 0)
 	request.AddData(&nl.RtMsg{RtMsg: header})
 	request.AddData(nl.NewRtAttr(unix.RTA_DST, to.AsSlice()))
-	request.AddData(nl.NewRtAttr(unix.RTA_SRC, from.AsSlice()))
-	request.AddData(nl.NewRtAttr(unix.RTA_OIF, nl.Uint32Attr(uint32(index))))
+	if from.Addr.IsValid() {
+		request.AddData(nl.NewRtAttr(unix.RTA_SRC, from.Addr.AsSlice()))
+	}
+	request.AddData(nl.NewRtAttr(unix.RTA_OIF, nl.Uint32Attr(uint32(from.Ifindex))))
 	messages, err := request.Execute(unix.NETLINK_ROUTE, unix.RTM_NEWROUTE)
-	if errors.Is(err, ENETUNREACH) || errors.Is(err, EHOSTUNREACH) || errors.Is(err, EINVAL) { // the last for a blackhole
+	if errors.Is(err, ENETUNREACH) || errors.Is(err, EHOSTUNREACH) || errors.Is(err, EINVAL) || errors.Is(err, unix.EACCES) {
+		// The last two are a blackhole's and a prohibit route's.
 		return Route{}, false, nil
 	} else if err != nil || len(messages) == 0 {
 		return Route{}, false, err
@@ -36,10 +39,24 @@ func RouteThrough(index int, from, to netip.Addr) (Route, bool, error) {
 	if err != nil {
 		return Route{}, false, err
 	}
-	// For IPv6 the interface is only a preference. A route with several next hops names none.
-	leaves := int(attrs[0].Number(unix.RTA_OIF))
-	route := Route{Bits: int(nl.DeserializeRtMsg(messages[0]).Dst_len), MTU: int(metrics[0].Number(unix.RTAX_MTU))}
-	return route, leaves == index || leaves == 0, nil
+	route := Route{int(nl.DeserializeRtMsg(messages[0]).Dst_len), int(metrics[0].Number(unix.RTAX_MTU)), int(attrs[0].Number(unix.RTA_OIF))}
+	// For IPv6 the interface is only a preference.
+	return route, route.Ifindex == from.Ifindex || route.Ifindex == 0 || from.Ifindex == 0, nil
+}
+
+// Bind makes a socket that is not yet connected leave from o.
+func (o Origin) Bind(fd uintptr) error {
+	if !o.Addr.IsValid() {
+		return nil
+	}
+	// Only a VRF needs the interface, for which kernels before 5.7 want a privilege.
+	_ = unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_BINDTOIFINDEX, o.Ifindex)
+	_ = unix.SetsockoptInt(int(fd), unix.SOL_IP, unix.IP_BIND_ADDRESS_NO_PORT, 1) // peers may share a local port
+	addr, err := socketAddress(netip.AddrPortFrom(o.Addr, 0))
+	if err != nil {
+		return err
+	}
+	return os.NewSyscallError("bind", syscall.Bind(int(fd), addr))
 }
 
 // InterfaceMTU returns an interface's MTU, and zero where it cannot tell.

@@ -6,8 +6,7 @@ import "net/netip"
 
 // These stand in for route_linux.go.
 
-func RouteThrough(int, netip.Addr, netip.Addr) (Route, bool, error) {
-	return Route{}, false, ErrUnsupported
-}
-func InterfaceMTU(int) int            { return 0 }
-func HasAddress(netip.Addr, int) bool { return false }
+func FindRoute(Origin, netip.Addr) (Route, bool, error) { return Route{}, false, ErrUnsupported }
+func (Origin) Bind(uintptr) error                       { return nil }
+func InterfaceMTU(int) int                              { return 0 }
+func HasAddress(netip.Addr, int) bool                   { return false }

@@ -54,12 +54,16 @@ func addrPortOf(sa syscall.Sockaddr) netip.AddrPort {
 
 // DialTCP starts a connection, and returns the local address that the kernel's
 // routing chose for it.
-func DialTCP(remote netip.AddrPort) (s Socket, local netip.AddrPort, err error) {
+func DialTCP(from Origin, remote netip.AddrPort) (s Socket, local netip.AddrPort, err error) {
 	if !remote.IsValid() {
 		return NoSocket, local, fmt.Errorf("no IP address to connect to: %w", EINVAL)
 	}
 	s, sa, err := openSocket(unix.SOCK_STREAM, remote)
 	if err != nil {
+		return NoSocket, local, err
+	}
+	if err = from.Bind(uintptr(s)); err != nil {
+		s.Close()
 		return NoSocket, local, err
 	}
 	_ = s.set(delayAcks) // the handshake works without

@@ -19,7 +19,7 @@ import (
 type port struct {
 	device string
 	number int
-	active bool
+	state  uverbs.PortState
 	table  []candidate
 }
 
@@ -52,8 +52,8 @@ func DeviceFor(ctx context.Context, address string, cfg *uverbs.Config) (name st
 		return chosen.device, chosen.number, nil
 	}
 	for _, p := range ports {
-		if !p.active {
-			reasons = append(reasons, portDown(p.device, p.number))
+		if p.state != uverbs.PortActive {
+			reasons = append(reasons, portDown(p.device, p.number, p.state))
 		}
 	}
 	return chosen.device, chosen.number, errors.Join(err, errors.Join(reasons...))
@@ -93,7 +93,7 @@ func portsOf(name string, cfg *uverbs.Config) ([]port, error) {
 		if err != nil {
 			return nil, err
 		}
-		ports = append(ports, port{name, number, attr.State == uverbs.PortActive, candidates(verbs.DeviceOf(dev), number, gids)})
+		ports = append(ports, port{name, number, attr.State, candidates(verbs.DeviceOf(dev), number, gids)})
 	}
 	return ports, nil
 }
@@ -105,7 +105,7 @@ func choosePort(ports []port, addrs []netip.AddrPort, sourceOf func(netip.AddrPo
 	var routeErr error
 	for _, addr := range addrs {
 		source, err := sourceOf(addr)
-		if i := slices.IndexFunc(ports, func(p port) bool { return p.active && p.has(source, ipoib) }); i >= 0 {
+		if i := slices.IndexFunc(ports, func(p port) bool { return p.state == uverbs.PortActive && p.has(source, ipoib) }); i >= 0 {
 			return ports[i], nil
 		}
 		first, routeErr = cmp.Or(first, source), cmp.Or(routeErr, err)
@@ -142,7 +142,7 @@ const (
 
 // fitness grades a port that the main route does not leave by. The GIDs of InfiniBand all look link-local.
 func (p port) fitness(addrs []netip.AddrPort, n network) int {
-	if !p.active {
+	if p.state != uverbs.PortActive {
 		return inactive
 	}
 	grade := bare + score(slices.ContainsFunc(p.table, func(c candidate) bool {

@@ -8,10 +8,12 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/assert"
+
+	"github.com/purerdma/purerdma/uverbs"
 )
 
 func up(device string, number int, table string) port {
-	return port{device: device, number: number, active: true, table: parseTable(table)}
+	return port{device: device, number: number, state: uverbs.PortActive, table: parseTable(table)}
 }
 
 // chosenPort names the port for a peer whose addresses a socket reaches from sources. A "-" is no route.
@@ -30,7 +32,7 @@ func chosenPort(ports []port, sources string, n routes, ipoib ...ipoibLink) stri
 }
 
 func TestTheRightPortIsChosen(t *testing.T) {
-	down := func(p port) port { p.active = false; return p }
+	down := func(p port) port { p.state = uverbs.PortDown; return p }
 	a, b, b2 := up("a", 1, "0=fe80::1 1=10.0.0.1"), up("b", 1, "0=fe80::1,if3 1=10.1.0.1,if3"), up("b", 2, "1=10.2.0.1")
 	bare := up("bare", 1, "0=fe80::5")
 	for _, c := range []struct {

@@ -44,6 +44,7 @@ type kernel struct {
 	since   time.Time
 	ways    map[wayKey]way
 	sources map[netip.Addr]netip.Addr
+	origins map[netip.Addr]sys.Origin
 }
 
 type wayKey struct {
@@ -55,7 +56,8 @@ type wayKey struct {
 func remembered[K comparable, V any](k *kernel, answers *map[K]V, key K, ask func() V) V {
 	k.mu.Lock()
 	if time.Since(k.since) > answerLifetime {
-		k.since, k.ways, k.sources = time.Now(), map[wayKey]way{}, map[netip.Addr]netip.Addr{}
+		k.since, k.ways = time.Now(), map[wayKey]way{}
+		k.sources, k.origins = map[netip.Addr]netip.Addr{}, map[netip.Addr]sys.Origin{}
 	}
 	current := *answers
 	answer, found := current[key]
@@ -75,7 +77,7 @@ func (k *kernel) way(from uverbs.GIDEntry, peer netip.Addr) way {
 		if !peer.IsValid() {
 			return w
 		}
-		switch route, found, err := sys.RouteThrough(from.Ifindex, from.GID.Addr(), peer); {
+		switch route, found, err := sys.FindRoute(originOf(from), peer); {
 		case err != nil:
 		case !found:
 			w.reach = unrouted
@@ -87,6 +89,10 @@ func (k *kernel) way(from uverbs.GIDEntry, peer netip.Addr) way {
 		}
 		return w
 	})
+}
+
+func originOf(e uverbs.GIDEntry) sys.Origin {
+	return sys.Origin{Addr: e.GID.Addr(), Ifindex: e.Ifindex}
 }
 
 func (k *kernel) source(peer netip.Addr) netip.Addr {

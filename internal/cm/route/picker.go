@@ -7,6 +7,7 @@ import (
 	"net/netip"
 	"slices"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -26,8 +27,10 @@ type Picker struct {
 	// Index, if set, overrides the choice.
 	Index *int
 
-	last   atomic.Pointer[snapshot]
-	routes kernel
+	// picking makes a burst of handshakes wait as goroutines, and not as threads in the kernel.
+	picking sync.Mutex
+	last    atomic.Pointer[snapshot]
+	routes  kernel
 }
 
 // Source is the local end of a path.
@@ -41,6 +44,9 @@ type Source struct {
 
 	reach reach
 }
+
+// IsRouted reports whether the GID's own interface is known to have a route to the peer.
+func (s Source) IsRouted() bool { return s.reach > unknown }
 
 // snapshot is an active port as it was read. It holds until the next port event.
 type snapshot struct {
@@ -67,8 +73,19 @@ func (p *Picker) Pick(w Want) (Source, error) {
 	return source, err
 }
 
+// current returns the port as it was last read, or reads it if an event has come since.
+func (p *Picker) current() (*snapshot, error) {
+	if last := p.last.Load(); last != nil && last.events == verbs.DeviceOf(p.Device).PortEvents() {
+		return last, nil
+	}
+	_, s, err := p.pick(Want{})
+	return s, err
+}
+
 // pick also returns the snapshot that it chose from.
 func (p *Picker) pick(w Want) (Source, *snapshot, error) {
+	p.picking.Lock()
+	defer p.picking.Unlock()
 	device := verbs.DeviceOf(p.Device)
 	s := &snapshot{events: device.PortEvents(), taken: time.Now()}
 	if last := p.last.Load(); last != nil && last.events == s.events {
@@ -143,7 +160,7 @@ func (p *Picker) LargestMTU() (largest uverbs.MTU, _ error) {
 
 // MTU returns the MTU of the path from the entry at index to peer, and zero where it cannot tell.
 func (p *Picker) MTU(peer uverbs.GID, index int) uverbs.MTU {
-	if s := p.last.Load(); s != nil {
+	if s, _ := p.current(); s != nil {
 		if i := slices.IndexFunc(s.table, func(c candidate) bool { return c.Index == index }); i >= 0 {
 			return s.table[i].way(Want{Peer: peer}.peer(), &p.routes).mtu()
 		}
@@ -178,12 +195,15 @@ func (p *Picker) CheckPort() error {
 func (p *Picker) activePort() (uverbs.PortAttr, error) {
 	attr, err := p.Device.Port(p.Port)
 	if err == nil && attr.State != uverbs.PortActive {
-		err = portDown(p.Device.Name(), p.Port)
+		err = portDown(p.Device.Name(), p.Port, attr.State)
 	}
 	return attr, err
 }
 
-func portDown(device string, port int) error {
+func portDown(device string, port int, state uverbs.PortState) error {
+	if state == uverbs.PortInit || state == uverbs.PortArmed {
+		return fmt.Errorf("%w (port %d of %s is %v); it has a link, and no subnet manager has made it active", uverbs.ErrPortDown, port, device, state)
+	}
 	return fmt.Errorf("%w (port %d of %s); bring its interface up, or check its cable", uverbs.ErrPortDown, port, device)
 }
 
