@@ -32,7 +32,7 @@ var flags = []flag{
 			o.gidIndex = new(0)
 			return setNumber(o.gidIndex, v, 0, math.MaxInt32)
 		}},
-	{"m", "mtu", "BYTES", "256, 512, 1024, 2048 or 4096 (default: the port's)",
+	{"m", "mtu", "BYTES", "256, 512, 1024, 2048 or 4096 (default: the path's)",
 		func(o *options, v string) error { return setMTU(&o.plan.mtu, v) }},
 	{"s", "size", "BYTES", "payload, as in 4096, 64K or 1MiB (default 64)",
 		func(o *options, v string) error { return setSize(&o.plan.size, v) }},
