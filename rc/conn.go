@@ -36,14 +36,16 @@ type Conn struct {
 
 const network = "rdma"
 
+// readable polls, and reports whether there are bytes to read at once.
+func (c *Conn) readable() bool {
+	c.e.progress()
+	c.takeFrames()
+	return c.flow.Unread() > 0 && !c.lent && !c.e.closing && !c.deadlines.Read.Passed()
+}
+
 // awaitReadable returns nil once there are bytes to read.
 func (c *Conn) awaitReadable() (err error) {
 	e, ctx := c.e, c.deadlines.Read.Context()
-	e.progress()
-	c.takeFrames()
-	if c.flow.Unread() > 0 && !c.lent && !e.closing && ctx.Err() == nil {
-		return nil
-	}
 	waitErr := e.await(ctx, &e.q.Receivers, func() bool {
 		c.takeFrames()
 		switch {
@@ -79,8 +81,10 @@ func (c *Conn) Read(p []byte) (n int, err error) {
 	if len(p) == 0 && !c.e.closing {
 		return 0, nil
 	}
-	if err := c.awaitReadable(); err != nil {
-		return 0, c.opError("read", err)
+	if !c.readable() {
+		if err := c.awaitReadable(); err != nil {
+			return 0, c.opError("read", err)
+		}
 	}
 	for n < len(p) && c.flow.Unread() > 0 {
 		copied := copy(p[n:], c.flow.Readable())
@@ -93,18 +97,26 @@ func (c *Conn) Read(p []byte) (n int, err error) {
 
 // Write writes to the stream. It returns once p is copied and on its way.
 func (c *Conn) Write(p []byte) (n int, err error) {
-	e, ctx := c.e, c.deadlines.Write.Context()
+	e := c.e
 	e.q.Lane.Lock()
 	defer e.q.Lane.Unlock()
 	e.progress()
 	c.takeFrames()
-	if e.up && !c.flow.FINSent && e.q.Senders.Empty() && ctx.Err() == nil {
+	if e.up && !c.flow.FINSent && e.q.Senders.Empty() && !c.deadlines.Write.Passed() {
 		n, err = c.postData(p)
-		if n == len(p) || err != nil {
+		if err != nil {
 			return n, c.opError("write", err)
+		} else if n == len(p) {
+			return n, nil
 		}
 	}
-	// It keeps its turn to the end, so no other Write's bytes come between.
+	return c.awaitWritten(p, n)
+}
+
+// awaitWritten sends p from n on. It keeps its turn to the end, so no other Write's
+// bytes come between.
+func (c *Conn) awaitWritten(p []byte, n int) (_ int, err error) {
+	e, ctx := c.e, c.deadlines.Write.Context()
 	waitErr := e.await(ctx, &e.q.Senders, func() bool {
 		c.takeFrames()
 		switch {

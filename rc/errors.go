@@ -38,5 +38,10 @@ func opError(call string, err error) error {
 	if err == nil {
 		return nil
 	}
-	return fmt.Errorf("rc: %s: %w", call, err)
+	return wrapError(call, err)
 }
+
+// wrapError is apart so that opError is inlined.
+//
+//go:noinline
+func wrapError(call string, err error) error { return fmt.Errorf("rc: %s: %w", call, err) }

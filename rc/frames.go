@@ -30,10 +30,15 @@ func (c *Conn) takeFrames() {
 		}
 		q.Recycle()
 	}
-	if q.Added != q.Posted {
+	c.returnCredits()
+}
+
+// repost must come before every frame, whose credits stand for the receives that were
+// taken. Until then the peer cannot use them, so they are posted together.
+func (c *Conn) repost() {
+	if q := &c.e.q.Receives; q.Added != q.Posted {
 		c.e.postReceives()
 	}
-	c.returnCredits()
 }
 
 func request(f stream.Frame) provider.Send {
@@ -41,12 +46,20 @@ func request(f stream.Frame) provider.Send {
 }
 
 func (c *Conn) returnCredits() {
-	if c.flow.CreditsDue() && c.e.up && c.e.q.Sends.Room() > finReserve {
+	if c.flow.CreditsDue() {
+		c.sendCredits()
+	}
+}
+
+func (c *Conn) sendCredits() {
+	c.repost()
+	if c.e.up && c.e.q.Sends.Room() > finReserve {
 		c.e.postUnreported(request(c.flow.Send(0)))
 	}
 }
 
 func (c *Conn) sendFIN() {
+	c.repost()
 	frame := c.flow.SendFIN()
 	c.e.changed() // for a Write that is waiting
 	if c.e.up {
@@ -55,18 +68,19 @@ func (c *Conn) sendFIN() {
 }
 
 // postData sends as much of p as the credits and the send queue allow, and returns
-// its length. The connection must be up.
+// its length.
 func (c *Conn) postData(p []byte) (sent int, err error) {
-	for q := &c.e.q.Sends; sent < len(p); {
+	c.repost()
+	for q := &c.e.q.Sends; sent < len(p) && c.e.up; {
 		// Half the staging ring, so that one half fills while the other travels.
 		n := min(len(p)-sent, c.flow.Writable(), c.cfg.WriteBuffer/2)
 		if n == 0 || q.Room() <= creditReserve+finReserve || !q.CanCopy(n) {
 			break
 		}
 		f := c.flow.Send(n)
-		r := [1]provider.Send{{Op: provider.OpWriteImm, RemoteAddr: f.Addr, RKey: f.Key, Imm: uint32(f.Header), Inline: p[sent:][:n]}}
-		c.e.enter(&r[0], provider.SGE{})
-		if err := c.e.post(r[:]); err != nil {
+		var r [1]provider.Send
+		r[0].Op, r[0].RemoteAddr, r[0].RKey, r[0].Imm, r[0].Inline = provider.OpWriteImm, f.Addr, f.Key, uint32(f.Header), p[sent:][:n]
+		if err := c.e.postCopy(&r); err != nil {
 			return sent, err
 		}
 		sent += n

@@ -59,51 +59,69 @@ func (e *Endpoint) postReceives() {
 // If p is too short, the error wraps [io.ErrShortBuffer] and the message stays
 // for the next call. A write with immediate data counts as an empty message.
 func (e *Endpoint) Recv(ctx context.Context, p []byte) (int, error) {
-	m, err := e.RecvMessage(ctx, p)
-	return m.Len, err
+	return e.recv(ctx, p, nil)
 }
 
 // RecvMessage is [Endpoint.Recv] that also tells of immediate data.
 func (e *Endpoint) RecvMessage(ctx context.Context, p []byte) (m Message, err error) {
+	_, err = e.recv(ctx, p, &m)
+	return m, err
+}
+
+// recv fills m, unless that is nil. It takes the lock.
+func (e *Endpoint) recv(ctx context.Context, p []byte, m *Message) (int, error) {
 	if e.cfg.UserReceives {
-		return m, opError("receive", fmt.Errorf("with Config.UserReceives, use RecvInto or PostRecv: %w", os.ErrInvalid))
+		return 0, opError("receive", fmt.Errorf("with Config.UserReceives, use RecvInto or PostRecv: %w", os.ErrInvalid))
 	}
 	if err := ctx.Err(); err != nil {
-		return m, recvError(err)
+		return 0, recvError(err)
 	}
 	e.q.Lane.Lock()
 	defer e.q.Lane.Unlock()
-	if err := e.awaitMessage(ctx); err != nil {
-		return m, recvError(err)
+	q := &e.q.Receives
+	if !q.Ready() {
+		e.progress()
+	}
+	if !e.hasMessage() {
+		if err := e.awaitMessage(ctx); err != nil {
+			return 0, recvError(err)
+		}
 	}
 	if e.member != nil {
-		return e.member.receive(p)
+		got, err := e.member.receive(p)
+		if m != nil {
+			*m = got
+		}
+		return got.Len, err
 	}
-	q := &e.q.Receives
 	r := q.At(q.Taken)
-	m = messageOf(r)
-	if m.Len > len(p) {
-		return Message{}, e.shortBuffer(m.Len, len(p))
+	n := int(r.Length)
+	if r.IsWrite {
+		n = 0
+	} else if n > len(p) {
+		return 0, e.shortBuffer(n, len(p))
 	}
-	copy(p, q.Memory.At(r.SGE[0])[:m.Len])
+	if m != nil {
+		*m = messageOf(r)
+	}
+	copy(p, q.Memory.At(r.SGE[0])[:n])
 	q.Recycle()
 	e.postReceives()
-	return m, nil
+	return n, nil
 }
 
 func (e *Endpoint) shortBuffer(message, buffer int) error {
 	return recvError(e.refuse(fmt.Errorf("%w: the message has %d bytes, and the buffer %d", io.ErrShortBuffer, message, buffer)))
 }
 
+// hasMessage reports whether the caller can take a message that has been polled.
+func (e *Endpoint) hasMessage() bool {
+	return e.q.Receives.Ready() && !e.closing && !e.recvInto && !e.streaming
+}
+
 // awaitMessage returns nil when there is a message for the caller to take.
 func (e *Endpoint) awaitMessage(ctx context.Context) error {
 	q := &e.q.Receives
-	if !q.Ready() {
-		e.progress()
-	}
-	if q.Ready() && !e.closing && !e.recvInto && !e.streaming {
-		return nil
-	}
 	if e.streaming && !e.closing {
 		return errStreaming
 	}

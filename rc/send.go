@@ -42,8 +42,7 @@ func (e *Endpoint) TrySend(p []byte) (sent bool, err error) {
 		return false, opError("send", err)
 	}
 	r := [1]provider.Send{{Op: provider.OpSend, Inline: p}}
-	e.enter(&r[0], provider.SGE{})
-	err = e.post(r[:])
+	err = e.postCopy(&r)
 	return err == nil, opError("send", err)
 }
 
@@ -62,15 +61,46 @@ func (e *Endpoint) send(ctx context.Context, p []byte, op provider.Op, imm uint3
 	}
 	e.q.Lane.Lock()
 	defer e.q.Lane.Unlock()
-	if err := e.awaitRoom(ctx, 1, len(p)); err != nil {
-		return err
+	if !e.mayPostUnpolled() || !e.q.Sends.CanCopy(len(p)) {
+		if err := e.awaitRoom(ctx, 1, len(p)); err != nil {
+			return err
+		}
 	}
-	r := [1]provider.Send{{Op: op, Imm: imm, Inline: p}}
-	e.enter(&r[0], provider.SGE{})
-	if err := e.post(r[:]); err != nil || len(p) <= e.sizes.accepted {
+	var r [1]provider.Send
+	r[0].Op, r[0].Imm, r[0].Inline = op, imm, p
+	if err := e.postCopy(&r); err != nil || len(p) <= e.sizes.accepted {
 		return err
 	}
 	return e.awaitAck(ctx, r[0].ID, len(p))
+}
+
+// maxUnpolled is how many requests may be in flight before Send polls. One poll of many
+// completions costs much less than one of each. A failure among them shows to a later
+// call, and to the watcher.
+const maxUnpolled = 8
+
+// mayPostUnpolled reports whether a request can be entered with no look at the CQ.
+func (e *Endpoint) mayPostUnpolled() bool {
+	q := &e.q.Sends
+	return e.up && !e.streaming && e.member == nil && e.q.Senders.Empty() && q.Posted-q.Completed < uint64(min(q.Depth, maxUnpolled))
+}
+
+// postCopy enters and posts a request whose data is r.Inline.
+func (e *Endpoint) postCopy(r *[1]provider.Send) error {
+	q, s := &e.q.Sends, &r[0]
+	if len(s.Inline) > q.Inline || e.member != nil {
+		e.enter(s, provider.SGE{})
+		return e.post(r[:])
+	}
+	length := uint32(len(s.Inline))
+	e.counters.posted[s.Op].add(length)
+	*q.EnterInline(s) = sendNote{op: s.Op, length: length}
+	s.Flags = provider.SendSignaled
+	if err := e.q.QP.PostSend(r[:]); err != nil {
+		e.end(err)
+		return e.report()
+	}
+	return nil
 }
 
 // sizeCheck is what Send knows of the peer's receive buffers.

@@ -63,8 +63,10 @@ func (e *Endpoint) NextRecv(ctx context.Context) (buf Buffer, m Message, err err
 	}
 	e.q.Lane.Lock()
 	defer e.q.Lane.Unlock()
-	if err := e.awaitMessage(ctx); err != nil {
-		return buf, m, recvError(err)
+	if !e.hasMessage() {
+		if err := e.awaitMessage(ctx); err != nil {
+			return buf, m, recvError(err)
+		}
 	}
 	buf, m = e.takeUserReceive()
 	return buf, m, nil

@@ -31,6 +31,7 @@ func (d *Deadlines) Close() {
 type Deadline struct {
 	// current is replaced only after it was cancelled. It is stored under mu.
 	current atomic.Pointer[cancelable]
+	passed  atomic.Bool // stored under mu, before current is cancelled
 
 	mu     sync.Mutex
 	when   time.Time
@@ -50,6 +51,9 @@ func (d *Deadline) Context() context.Context {
 	}
 	return d.current.Load().ctx
 }
+
+// Passed reports whether the deadline has passed. It is quicker than asking the Context.
+func (d *Deadline) Passed() bool { return d.passed.Load() }
 
 // Set moves the deadline, and the zero time clears it. It returns [net.ErrClosed]
 // after [Deadlines.Close].
@@ -93,6 +97,7 @@ func (d *Deadline) update() {
 		d.timer.Stop()
 	}
 	passed, c := !d.when.IsZero() && left <= 0, d.current.Load()
+	d.passed.Store(passed)
 	if c == nil || !passed && c.ctx.Err() != nil {
 		c = new(cancelable)
 		c.ctx, c.cancel = context.WithCancel(context.Background())

@@ -73,10 +73,19 @@ func (q *Receives) Recycle() {
 
 // Post posts the buffers that were added.
 func (q *Receives) Post(qp *verbs.QP) error {
-	if q.Added-q.Posted == 1 { // which spares clearing a whole batch
-		var one [1]provider.Recv
-		return q.post(qp, one[:])
+	if q.Added-q.Posted != 1 || q.At(q.Posted).SGE[0].Length == 0 {
+		return q.postAll(qp)
 	}
+	var one [1]provider.Recv // which spares clearing a whole batch
+	one[0].ID, one[0].SGEs = ReceiveID, q.At(q.Posted).SGE[:]
+	err := qp.PostRecv(one[:])
+	if err == nil {
+		q.Posted++
+	}
+	return err
+}
+
+func (q *Receives) postAll(qp *verbs.QP) error {
 	var batch [32]provider.Recv
 	for q.Added != q.Posted {
 		if err := q.post(qp, batch[:min(q.Added-q.Posted, uint64(len(batch)))]); err != nil {

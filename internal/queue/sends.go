@@ -67,6 +67,15 @@ func (q *Sends[T]) Enter(r *provider.Send, sge provider.SGE) *T {
 	return &slot.note
 }
 
+// EnterInline is Enter for a request whose data fits into it. The compiler inlines it.
+func (q *Sends[T]) EnterInline(r *provider.Send) *T {
+	q.Posted++
+	r.ID = q.Posted
+	slot := &q.slots[r.ID&uint64(len(q.slots)-1)]
+	slot.stagedEnd = q.staging.taken
+	return &slot.note
+}
+
 // Complete records that every request up to id has completed.
 func (q *Sends[T]) Complete(id uint64) {
 	if id > q.Completed {
