@@ -8,6 +8,8 @@ import (
 	"net"
 	"net/netip"
 	"os"
+	"runtime"
+	"runtime/pprof"
 	"slices"
 	"sync"
 	"testing"
@@ -19,6 +21,7 @@ import (
 
 	"github.com/purerdma/purerdma/cr"
 	"github.com/purerdma/purerdma/internal/dcm"
+	"github.com/purerdma/purerdma/internal/verbs"
 	"github.com/purerdma/purerdma/rc"
 	"github.com/purerdma/purerdma/test/fixture/cmtest"
 	"github.com/purerdma/purerdma/test/fixture/device"
@@ -202,6 +205,38 @@ func TestAHCacheIsBounded(t *testing.T) {
 	assert.LessOrEqual(t, charged, limit+4, "with the PD, MR, CQ and QP")
 	l := listen(t, open(t, ib1))
 	connect(t, a, l.Addr().String(), l, nil, nil)
+}
+
+// The kernel sleeps in each of these calls for a second if the host does not answer ARP.
+func TestAHsThatAreNeverMadeDelayNoCallerAndNoKnownHost(t *testing.T) {
+	ctx, _ := onModel(t)
+	a, l := open(t, ib0), listen(t, open(t, ib1))
+	connect(t, a, l.Addr().String(), l, nil, nil)
+	u, err := a.NewUD(nil)
+	require.NoError(t, err)
+	threads := pprof.Lookup("threadcreate")
+	before := threads.Count()
+	require.NoError(t, model.Hold("CREATE_AH"))
+	defer func() { assert.NoError(t, model.Release("CREATE_AH")) }()
+
+	brief, cancel := context.WithTimeout(ctx, 1500*time.Millisecond) // by then the known host's AH is due for renewal
+	defer cancel()
+	var all sync.WaitGroup
+	for lid := 1000; lid < 1500; lid++ {
+		all.Go(func() {
+			assert.ErrorIs(t, errOf(a.DialUD(brief, u, fmt.Sprint("[::]:7000/34/", lid), nil)), context.DeadlineExceeded)
+		})
+	}
+	all.Wait()
+	assert.LessOrEqual(t, threads.Count()-before, verbs.MaxWorkers+runtime.GOMAXPROCS(0))
+
+	repeated := a.Stats().MessagesRepeated
+	dialed := cmtest.Go(func() (*rc.Endpoint, error) { return a.Dial(ctx, l.Addr().String(), nil, nil) })
+	cmtest.Eventually(t, "the request is repeated", func() bool { return a.Stats().MessagesRepeated > repeated })
+	req, err := l.Next(ctx)
+	require.NoError(t, err)
+	require.NoError(t, errOf(req.Accept(ctx, nil, nil)))
+	assert.NoError(t, errOf(dialed()))
 }
 
 func commands(t *testing.T) (events []model.Event) {
