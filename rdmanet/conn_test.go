@@ -135,6 +135,23 @@ func TestNetworksAreThoseOfPackageNet(t *testing.T) {
 	}
 }
 
+func TestOptionsReachBothEnds(t *testing.T) {
+	device.Logic(t)
+	l, err := (&ListenConfig{ReadBuffer: 4 << 10, WriteBuffer: 8 << 10, TrafficClass: 0x28}).Listen(t.Context(), "tcp", begin(t))
+	require.NoError(t, err)
+	defer l.Close()
+	d := &Dialer{RequireRDMA: true, ReadBuffer: 16 << 10, WriteBuffer: 32 << 10, TrafficClass: 0x68}
+	client, server := pairing{nil, d.Dial, true}.connect(t, l)
+	assert.EqualValues(t, 0x68, client.(*conn).Info().Path.TrafficClass)
+	assert.EqualValues(t, 0x28, server.(*conn).Info().Path.TrafficClass)
+	port := client.(*conn).port
+	port.useAgain()
+	defer port.release()
+	pinned := port.Stats().Objects.PinnedBytes
+	require.NoError(t, errors.Join(client.Close(), server.Close()))
+	assert.EqualValues(t, 60<<10+2*os.Getpagesize(), pinned-port.Stats().Objects.PinnedBytes)
+}
+
 func TestWrongSizesAreErrorsAndNoFallBack(t *testing.T) {
 	device.Logic(t)
 	address := echo(t, listenWith(t, Listen, begin(t)))

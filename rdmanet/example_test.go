@@ -27,7 +27,7 @@ func Example() {
 			if err != nil {
 				return
 			}
-			fmt.Fprint(c, "hello")
+			_, _ = io.WriteString(c, "hello")
 			c.Close()
 		}
 	}()
