@@ -120,7 +120,12 @@ func (a *attempt) interrupted(cause error, udpPort uint16) error {
 }
 
 // connect reports before it releases the port, since closing a device takes time.
+//
+// Each answer of the listener's starts the timer again, so that a slow host is not taken
+// for a blocked path. Only the wait for the first RDMA packet tells of that, and it ends
+// when the attempt was first due, unless that leaves it less than half of the patience.
 func (a *attempt) connect(ctx context.Context, addrs []netip.AddrPort, report func(net.Conn, error)) {
+	due := time.Now().Add(a.patience)
 	a.enter(lookingUp)
 	path, err := find(ctx, addrs)
 	if err != nil {
@@ -128,12 +133,13 @@ func (a *attempt) connect(ctx context.Context, addrs []netip.AddrPort, report fu
 		return
 	}
 	a.enter(opening)
+	a.timer.Reset(a.patience)
 	p, err := usePort(path.toward(), a.options)
 	if err != nil {
 		report(nil, err)
 		return
 	}
-	c, err := a.dial(ctx, p, path)
+	c, err := a.dial(ctx, p, path, due)
 	if err != nil {
 		report(nil, err)
 		p.release()
@@ -177,7 +183,7 @@ func (f *found) toward() netip.Addr {
 	return f.addr.Addr()
 }
 
-func (a *attempt) dial(ctx context.Context, p *port, path found) (*rc.Conn, error) {
+func (a *attempt) dial(ctx context.Context, p *port, path found, due time.Time) (*rc.Conn, error) {
 	attr, err := p.Device().Port(p.Port())
 	if err != nil {
 		return nil, err
@@ -187,11 +193,13 @@ func (a *attempt) dial(ctx context.Context, p *port, path found) (*rc.Conn, erro
 	}
 	return cm.DialStream(ctx, p.Adapter, a.cfg, func(ctx context.Context, t cm.Transport, local cm.Offer) (cm.Handshake, error) {
 		a.enter(connecting)
+		a.timer.Reset(max(time.Until(due), a.patience/2))
 		local.PrivateData = []byte(path.Ticket)
 		h, err := t.Dial(ctx, path.literal(), local)
 		if err != nil {
 			return nil, err
 		}
+		a.timer.Reset(a.patience)
 		return renamed{h, withPortOf(path.Local, h.LocalAddr()), path.addr}, nil
 	})
 }

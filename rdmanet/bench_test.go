@@ -10,6 +10,7 @@ import (
 
 	"github.com/purerdma/purerdma/test/fixture/cmtest"
 	"github.com/purerdma/purerdma/test/fixture/device"
+	"github.com/purerdma/purerdma/test/fixture/model"
 )
 
 // BenchmarkDial reports the median time of one dial to a new listener in another
@@ -29,6 +30,12 @@ func BenchmarkDial(b *testing.B) {
 			l := listenWith(b, net.Listen, local)
 			silentUDP(b, l)
 			return echo(b, l)
+		}, Dial},
+		{"blocked RoCE", func(b *testing.B) string {
+			device.OnlyModel(b, "it cuts the model's fabric")
+			require.NoError(b, model.Cut(true))
+			b.Cleanup(func() { require.NoError(b, model.Reset()) })
+			return ours(b)
 		}, Dial},
 		{"RDMA with closed devices", ours, strict.Dial},
 		{"RDMA with open devices", func(b *testing.B) string {

@@ -23,13 +23,13 @@ type Dialer struct {
 	// crashed or cannot be reached. The default is 30 s, and a negative value is for
 	// ever. A TCP connection takes it as [net.Dialer.KeepAlive].
 	KeepAlive time.Duration
-	// FallbackAfter is how long a dial tries RDMA before it takes TCP. In a burst of
-	// dials to one peer, it starts again whenever one of them connects by RDMA. The
-	// default is 280 ms, and a negative value means TCP alone. A dial with a deadline
-	// leaves half of its time to TCP.
+	// FallbackAfter is how long a dial tries RDMA before it takes TCP. A slow dial gets
+	// more time while the listener's answers come, or other dials of its burst connect.
+	// The default is 280 ms, and a negative value means TCP alone. A dial with a
+	// deadline leaves half of its time to TCP.
 	FallbackAfter time.Duration
 	// RequireRDMA makes a dial fail, with the reason, where it would take TCP. It
-	// tries for up to 20 s, whatever earlier dials have found. The error of a host
+	// waits 20 s for an answer, whatever earlier dials have found. The error of a host
 	// that has no usable device wraps uverbs.ErrUnavailable.
 	RequireRDMA bool
 

@@ -149,6 +149,19 @@ func TestTwoHostsWithRoCEBlocked(t *testing.T) {
 	wantEcho(t, patient, address, true)
 }
 
+func TestSlowHostsGetRDMAWhileEachStepIsInTime(t *testing.T) {
+	device.OnlyModel(t, "it delays a command")
+	device.OnlyFull(t, "it takes seconds")
+	address := device.Start(t, "serve", begin(t)).ReadLine()
+	// The look-up waits for two QPs, the dialer makes two, and the reply waits for one.
+	const delay, patience = 700 * time.Millisecond, 3 * time.Second
+	require.NoError(t, model.Delay("CREATE_QP", delay))
+	defer func() { assert.NoError(t, model.Reset()) }()
+	start := time.Now()
+	wantEcho(t, &Dialer{FallbackAfter: patience}, address, true)
+	assert.Greater(t, time.Since(start), patience)
+}
+
 func TestKernelCallThatBlocksDoesNotDelayTCP(t *testing.T) {
 	device.OnlyModel(t, "it holds a command")
 	address := echo(t, listenWith(t, Listen, begin(t)))
