@@ -114,8 +114,7 @@ func TestAPeerWhoseHostDiesStopsNoOtherDatagram(t *testing.T) {
 }
 
 // twoAddresses returns a host whose port has a second address in the subnet of the first.
-func twoAddresses(t *testing.T) (h *cmtest.Host, second netip.Addr) {
-	device.CheckLeaks(t)
+func twoAddresses(t *testing.T, m cmtest.Manager) (h *cmtest.Host, second netip.Addr) {
 	link := device.Require(t)
 	if device.OnModel() {
 		second = link.Addr.Next().Next()
@@ -125,7 +124,7 @@ func twoAddresses(t *testing.T) (h *cmtest.Host, second netip.Addr) {
 		addrs := []netip.Prefix{netip.MustParsePrefix("10.1.0.1/24"), netip.MustParsePrefix("10.1.0.101/24")}
 		link, second = rxe.NewLink(t, &rxe.LinkConfig{Addrs: addrs}).Link, addrs[1].Addr()
 	}
-	return cmtest.SCM.NewHostOn(t, link, link.Addr, cmtest.Options{}), second
+	return m.NewHostOn(t, link, link.Addr, cmtest.Options{}), second
 }
 
 // newOnFirstAddress returns an endpoint that, unlike an adapter's, sends from one
@@ -157,19 +156,22 @@ func TestADatagramBeyondThePathsMTUIsRefused(t *testing.T) {
 }
 
 func TestAReplyComesFromTheAddressThatWasSentTo(t *testing.T) {
-	h, second := twoAddresses(t)
-	ctx, server := cmtest.Context(t), newUD(t, h, nil)
-	client := newOnFirstAddress(t, h, server, nil)
-	for _, ip := range []netip.Addr{second, h.Link.Addr, second} {
-		require.NoError(t, client.SendTo(ctx, []byte("ping"), at(server, ip)))
-		require.NoError(t, server.SendTo(ctx, []byte("pong"), wantDatagram(t, ctx, server, []byte("ping"))))
-		assert.Equal(t, at(server, ip), wantDatagram(t, ctx, client, []byte("pong")))
-	}
+	cmtest.Each(t, func(t *testing.T, m cmtest.Manager) {
+		h, second := twoAddresses(t, m)
+		ctx, server := cmtest.Context(t), newUD(t, h, nil)
+		client := newOnFirstAddress(t, h, server, nil)
+		for _, ip := range []netip.Addr{second, h.Link.Addr, second} {
+			require.NoError(t, client.SendTo(ctx, []byte("ping"), at(server, ip)))
+			require.NoError(t, server.SendTo(ctx, []byte("pong"), wantDatagram(t, ctx, server, []byte("ping"))))
+			assert.Equal(t, at(server, ip), wantDatagram(t, ctx, client, []byte("pong")))
+		}
+	})
 }
 
 func TestAnAHIsMadeAgainAfterItsNeighbourOrItsPortChanges(t *testing.T) {
 	link := device.OnlyModel(t, "a NIC's AH holds the MAC address")
-	h, second := twoAddresses(t)
+	device.CheckLeaks(t)
+	h, second := twoAddresses(t, cmtest.SCM)
 	ctx, a, b := cmtest.Context(t), newUD(t, h, nil), newUD(t, h, nil)
 	netdev, err := netlink.LinkByName(link.Netdev)
 	require.NoError(t, err)
