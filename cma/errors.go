@@ -51,6 +51,8 @@ func eventError(event *abi.CMEvent) error {
 	case abi.CMUnreachable:
 		return unreachableError(event)
 	case abi.CMDeviceRemoval:
+		// The kernel tells a device's clients in the reverse order of their loading. If
+		// ib_uverbs was loaded later, it may wait for the adapter to close, and this never comes.
 		return errDeviceRemoved
 	case abi.CMAddrChange:
 		return errAddrChanged

@@ -259,7 +259,8 @@ func (h *handshake) End(bool) {
 		_ = h.do((*abi.CM).Disconnect) // destroying the cm_id tries again, and reports
 		return
 	}
-	// The message would fail, and so is left to the destroyer.
+	// The message would fail, even if the address has returned, since the cm_id keeps
+	// the old GID entry. So it is left to the destroyer.
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	h.peerDone = true
