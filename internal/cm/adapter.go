@@ -50,14 +50,19 @@ type adapter struct {
 	closeOnce  sync.Once
 
 	mu sync.Mutex // also orders operations.Add before Close's Wait
-	// children has what Close closes. A UD endpoint maps to a context that ends
-	// when it has closed.
-	children map[io.Closer]context.Context
+	// children has what Close closes. Only a UD endpoint has a value.
+	children map[io.Closer]*ownUD
+}
+
+// ownUD is what an adapter keeps of a UD endpoint.
+type ownUD struct {
+	open         context.Context // ends when it has closed
+	trafficClass uint8
 }
 
 // Open opens the named device, or the only usable one.
 func (m *Manager) Open(device string, cfg Config) (manager.Adapter, error) {
-	a := &adapter{manager: m, children: map[io.Closer]context.Context{}}
+	a := &adapter{manager: m, children: map[io.Closer]*ownUD{}}
 	a.closing, a.startClose = context.WithCancel(context.Background())
 	if err := a.build(device, cfg); err != nil {
 		return nil, m.describe(errors.Join(err, a.free()), "open")
@@ -189,7 +194,7 @@ func (a *adapter) NewUD(cfg *ud.Config) (*ud.Endpoint, error) {
 		a.figures.addUD(u)
 		a.mu.Lock()
 		defer a.mu.Unlock()
-		a.children[u] = open
+		a.children[u] = &ownUD{open, cmp.Or(cfg, &ud.Config{}).TrafficClass}
 		return u, nil
 	})
 	return u, a.manager.describe(err, "new UD endpoint")

@@ -191,9 +191,10 @@ func WithUD[T any](ctx context.Context, of manager.Adapter, u *ud.Endpoint,
 			return nil, fmt.Errorf("the UD endpoint is not from this adapter's NewUD: %w", os.ErrInvalid)
 		}
 		a.mu.Lock()
-		open := a.children[u]
+		own := a.children[u]
 		a.mu.Unlock()
-		if open != nil {
+		if own != nil {
+			open := own.open
 			ctx, cancel := context.WithCancel(ctx)
 			defer cancel()
 			defer context.AfterFunc(open, cancel)()
@@ -205,9 +206,15 @@ func WithUD[T any](ctx context.Context, of manager.Adapter, u *ud.Endpoint,
 	})
 }
 
-func offerUD(u *ud.Endpoint, privateData []byte) Offer {
-	own := u.LocalAddr()
-	return Offer{UD: true, QPN: own.QPN(), QKey: own.QKey(), MTU: uverbs.MTU(u.MaxPayload()), PrivateData: privateData}
+func (a *adapter) offerUD(u *ud.Endpoint, privateData []byte) Offer {
+	addr := u.LocalAddr()
+	offer := Offer{UD: true, QPN: addr.QPN(), QKey: addr.QKey(), MTU: uverbs.MTU(u.MaxPayload()), PrivateData: privateData}
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if own := a.children[u]; own != nil {
+		offer.TrafficClass = own.trafficClass
+	}
+	return offer
 }
 
 // connectUD makes the peer's AH, and has finish complete the handshake. From then

@@ -94,7 +94,7 @@ func (a *adapter) DialUD(ctx context.Context, u *ud.Endpoint, address string, pr
 		if err := checkPrivateData(privateData, a.manager.UDRequestData); err != nil {
 			return nil, err
 		}
-		local := offerUD(u, privateData)
+		local := a.offerUD(u, privateData)
 		h, err := t.Dial(ctx, address, local)
 		if err != nil {
 			return nil, err

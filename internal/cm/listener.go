@@ -82,7 +82,7 @@ func (r *request) AcceptUD(ctx context.Context, u *ud.Endpoint, privateData []by
 	a := r.adapter
 	return answer(ctx, r, true, privateData, a.manager.UDReplyData, func(ctx context.Context) (*ud.Peer, error) {
 		return WithUD(ctx, a, u, func(ctx, _ context.Context, _ Transport) (*ud.Peer, error) {
-			local := offerUD(u, privateData)
+			local := a.offerUD(u, privateData)
 			return a.connectUD(ctx, r.h, u, local, func(ctx context.Context) error { return r.h.Accept(ctx, local) })
 		})
 	})

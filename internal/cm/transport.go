@@ -90,7 +90,7 @@ type Offer struct {
 	QKey         uint32 // UD only
 	MTU          uverbs.MTU
 	ReadDepth    int   // RC only
-	TrafficClass uint8 // RC only
+	TrafficClass uint8 // rdma_cm derives the path's service level from it
 	PrivateData  []byte
 }
 
