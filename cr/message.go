@@ -57,12 +57,12 @@ type Message struct {
 	// PrivateData is at most MaxPrivateData bytes for the application.
 	PrivateData []byte
 
-	extension
-	_ [0]func()
+	extension //nolint:unused // dcm.ExtensionOf calls its method
+	_         [0]func()
 }
 
 // extension lets package scm add what only Go ends tell each other.
-type extension = dcm.Carrier
+type extension = dcm.Carrier //nolint:unused // Message embeds it
 
 func (m Message) wire() dcm.Message {
 	return dcm.Message{
