@@ -28,8 +28,10 @@ func TestTheREADMEShowsTheProgramThatIsRun(t *testing.T) {
 
 func TestHello(t *testing.T) {
 	device.CheckLeaks(t)
-	device.RequireIsolated(t) // it opens the only device, and a fixed port
+	device.RequireIsolated(t) // it takes a fixed port
 	out, err := exec.CommandContext(cmtest.Context(t), programs["hello"]).CombinedOutput()
-	assert.Equal(t, "hello over RDMA\n", string(out))
+	// The transport depends on whether RDMA is ready within the fall-back time. The tests
+	// of package rdmanet, which can set that time, check the choice.
+	assert.Regexp(t, `^hello \(RDMA: (true|false)\)\n$`, string(out))
 	assert.NoError(t, err)
 }

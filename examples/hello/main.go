@@ -1,28 +1,26 @@
-// Hello is the README's program: a server and its client, over RDMA.
+// Hello is the README's program: a server and its client, over RDMA if the host has it.
 package main
 
 import (
-	"context"
+	"fmt"
 	"io"
 	"log"
-	"os"
 
-	"github.com/purerdma/purerdma/scm"
+	"github.com/purerdma/purerdma/rdmanet"
 )
 
 func main() {
-	adapter := must(scm.Open("", nil)) // the only RDMA device
-	defer adapter.Close()
-
-	listener := must(adapter.ListenStream(":7000", nil)) // a net.Listener
+	listener := must(rdmanet.Listen("tcp", ":7000")) // in place of net.Listen
+	defer listener.Close()
 	go func() {
 		conn := must(listener.Accept())
 		defer conn.Close()
-		must(io.WriteString(conn, "hello over RDMA\n"))
+		must(io.WriteString(conn, "hello"))
 	}()
 
-	conn := must(adapter.DialStream(context.Background(), "localhost:7000", nil)) // a net.Conn
-	must(io.Copy(os.Stdout, conn))
+	conn := must(rdmanet.Dial("tcp", "localhost:7000")) // in place of net.Dial
+	defer conn.Close()
+	fmt.Printf("%s (RDMA: %t)\n", must(io.ReadAll(conn)), rdmanet.IsRDMA(conn))
 }
 
 func must[T any](value T, err error) T {
