@@ -65,15 +65,16 @@ func ExplainFault(address, length uint64, write bool) error {
 
 func explainFault(maps string, next, limit uint64, write bool) (cause error) {
 	for line := range strings.Lines(maps) {
-		var start, end uint64
+		var start, end, offset uint64
 		var mode string
-		if _, err := fmt.Sscanf(line, "%x-%x %4s", &start, &end, &mode); err != nil || len(mode) != 4 || end <= next {
+		if _, err := fmt.Sscanf(line, "%x-%x %4s %x", &start, &end, &mode, &offset); err != nil || len(mode) != 4 || end <= next {
 			continue
 		}
 		if start > next {
 			break
 		}
 		_, path, isFile := strings.Cut(strings.TrimSpace(line), " /")
+		file, _ := os.Stat("/" + path) // a directory if there is no path, and nil for a deleted file
 		// Such memory has a path, but the kernel never writes it back to a disk.
 		for _, inMemory := range []string{"dev/zero", "dev/shm/", "memfd:", "SYSV", "anon_hugepage"} {
 			isFile = isFile && !strings.HasPrefix(path, inMemory)
@@ -84,6 +85,10 @@ func explainFault(maps string, next, limit uint64, write bool) (cause error) {
 			return fmt.Errorf("the memory at %#x is mapped with no access", next)
 		case write && !writable:
 			return fmt.Errorf("the memory at %#x is read-only, and was to be registered for writing", next)
+		case isFile && file != nil && file.Mode()&os.ModeDevice != 0:
+			cause = fmt.Errorf("it is a mapping of the device %q; where the kernel cannot pin such memory, register a dma-buf of it", "/"+path)
+		case file != nil && file.Mode().IsRegular() && (offset+min(end, limit)-start-1)&^uint64(os.Getpagesize()-1) >= uint64(file.Size()):
+			return fmt.Errorf("it is a mapping of %q, and reaches past the end of that file's %d bytes", "/"+path, file.Size())
 		// Not every kernel and file system refuses these two, so a later hole comes first.
 		case write && shared && isFile:
 			cause = fmt.Errorf("it is a shared mapping of %q, and %w; use anonymous memory, a memfd or a file on "+
