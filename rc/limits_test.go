@@ -34,6 +34,21 @@ func init() {
 		fmt.Println(errOf(rc.Prepare(a.PD(), 1, &rc.Config{MaxMessage: 1 << 30})))
 		return a.Close()
 	})
+	device.RegisterRole("fill a cgroup", func(link device.Link, args []string) error {
+		if err := os.WriteFile(args[0]+"/cgroup.procs", []byte("0"), 0); err != nil {
+			return err
+		}
+		a, err := cmtest.SCM.Open(link.Name, cmtest.Options{})
+		if err != nil {
+			return err
+		}
+		made := -1
+		for ; err == nil; made++ {
+			_, err = rc.Prepare(a.PD(), 1, &rc.Config{MaxMessage: 2 << 20}) // 38 MiB
+		}
+		fmt.Println(made, err)
+		return nil
+	})
 }
 
 func TestBuffersBeyondTheMemlockLimitAreRefused(t *testing.T) {
@@ -42,6 +57,20 @@ func TestBuffersBeyondTheMemlockLimitAreRefused(t *testing.T) {
 	rxe.RequireGuest(t)
 	role := device.Start(t, "prepare too much")
 	assert.Regexp(t, "MaxMessage 1073741824.*RLIMIT_MEMLOCK is 8388608", role.ReadLine())
+	assert.Zero(t, role.Wait())
+}
+
+func TestBuffersBeyondACgroupsMemoryAreRefused(t *testing.T) {
+	device.OneKernel(t, "it is slow")
+	device.OnlyRXE(t, "it makes a cgroup")
+	rxe.RequireGuest(t)
+	const group = "/sys/fs/cgroup/small"
+	require.NoError(t, os.WriteFile("/sys/fs/cgroup/cgroup.subtree_control", []byte("+memory"), 0))
+	require.NoError(t, os.Mkdir(group, 0o755))
+	defer func() { assert.NoError(t, os.Remove(group)) }()
+	require.NoError(t, os.WriteFile(group+"/memory.max", []byte("100M"), 0))
+	role := device.Start(t, "fill a cgroup", group)
+	assert.Regexp(t, "^1 .*small/memory.max allows 104857600 bytes", role.ReadLine())
 	assert.Zero(t, role.Wait())
 }
 
