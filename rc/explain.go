@@ -69,7 +69,7 @@ func (e *Endpoint) explain(f *failedRequest) error {
 	var cause error
 	switch f.status {
 	case uverbs.StatusRetryExceeded:
-		cause = e.unreachable(f.hasWorked)
+		cause = e.unreachable(f)
 		if f.isKeepAlive {
 			return fmt.Errorf("%w: a keep-alive to %v: %w (%w)", ErrPeerLost, e.peer.RemoteAddr, cause, f.status)
 		}
@@ -98,18 +98,22 @@ func (e *Endpoint) explainLocal(f *failedRequest) error {
 		return errors.New("its Region was closed")
 	}
 	path := &e.peer.Path
-	source, err := e.pd.Device().GID(e.port, path.GIDIndex)
-	if errors.Is(err, uverbs.ErrNoGID) {
+	if _, err := e.pd.Device().GID(e.port, path.GIDIndex); errors.Is(err, uverbs.ErrNoGID) {
 		return fmt.Errorf("its source address, GID index %d, was removed", path.GIDIndex)
 	}
-	facts := fmt.Sprintf("it failed on this side, %s with MTU %d", e.describePath(), e.peer.MTU)
-	if err == nil && source.Type == uverbs.GIDTypeRoCEv2 {
-		facts += queue.Path{
-			From: source.GID.Addr(), To: path.GID.Addr(), Ifindex: source.Ifindex,
-			Payload: min(int(f.length), int(e.peer.MTU)), Quirks: e.caps.Quirks, HasWorked: f.hasWorked,
-		}.Fault()
+	return fmt.Errorf("it failed on this side, %s with MTU %d%s", e.describePath(), e.peer.MTU, e.pathFault(f, e.caps.Quirks))
+}
+
+// pathFault is queue.Path.Fault for a request.
+func (e *Endpoint) pathFault(f *failedRequest, quirks provider.Quirks) string {
+	source, err := e.pd.Device().GID(e.port, e.peer.Path.GIDIndex)
+	if err != nil || source.Type != uverbs.GIDTypeRoCEv2 {
+		return ""
 	}
-	return errors.New(facts)
+	return queue.Path{
+		From: source.GID.Addr(), To: e.peer.Path.GID.Addr(), Ifindex: source.Ifindex,
+		Payload: min(int(f.length), int(e.peer.MTU)), Quirks: quirks, HasWorked: f.hasWorked,
+	}.Fault()
 }
 
 func (e *Endpoint) explainReceive(f *failedRequest) error {
@@ -151,15 +155,15 @@ func (e *Endpoint) describePath() string {
 	return fmt.Sprintf("from GID index %d to GID %v", path.GIDIndex, path.GID)
 }
 
-// unreachable says what RoCE needs of a network only if the path has never worked.
-func (e *Endpoint) unreachable(hasWorked bool) error {
+// unreachable says what RoCE needs of a network only for a probe, which is a first, empty write.
+// Before any other request, a handshake or the peer's probe may have passed the firewalls.
+func (e *Endpoint) unreachable(f *failedRequest) error {
+	history, fault := "has carried nothing yet", e.pathFault(f, 0) // the quirks explain local errors
 	switch {
-	case hasWorked:
-		return fmt.Errorf("%w %s, which had worked; its MTU is %d, and AckTimeout %v",
-			ErrUnreachable, e.describePath(), e.peer.MTU, e.cfg.AckTimeout)
-	case e.peer.Path.LID != 0:
-		return fmt.Errorf("%w %s, which has carried nothing yet", ErrUnreachable, e.describePath())
+	case f.hasWorked:
+		history = fmt.Sprintf("had worked; its MTU is %d, and AckTimeout %v", e.peer.MTU, e.cfg.AckTimeout)
+	case fault == "" && e.peer.Path.LID == 0 && f.op == provider.OpWrite && f.length == 0 && !f.isKeepAlive:
+		history += "; RoCE needs UDP port 4791 to be open in every firewall on it"
 	}
-	return fmt.Errorf("%w %s, which has carried nothing yet; RoCE needs UDP port 4791 to be open in every firewall on it",
-		ErrUnreachable, e.describePath())
+	return fmt.Errorf("%w %s, which %s%s", ErrUnreachable, e.describePath(), history, fault)
 }

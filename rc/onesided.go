@@ -156,7 +156,7 @@ func (e *Endpoint) Probe(ctx context.Context) error {
 		e.q.Lane.Unlock()
 	}
 	if err != nil && limited.Err() != nil && ctx.Err() == nil {
-		err = fmt.Errorf("%w (%w after %v)", e.unreachable(false), os.ErrDeadlineExceeded, e.cfg.ProbeTimeout)
+		err = fmt.Errorf("%w (%w after %v)", e.unreachable(&failedRequest{sendNote: sendNote{op: provider.OpWrite}}), os.ErrDeadlineExceeded, e.cfg.ProbeTimeout)
 	}
 	return opError("probe", err)
 }

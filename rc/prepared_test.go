@@ -197,11 +197,11 @@ func TestAPeerThatNeverAnswersIsUnreachable(t *testing.T) {
 		return e
 	}
 	err := connect(&rc.Config{AckTimeout: time.Millisecond}, 1).Send(ctx, []byte("hello?"))
-	cmtest.WantError(t, err, rc.ErrUnreachable, "4791", dev.gid.GID.String())
+	cmtest.WantError(t, err, rc.ErrUnreachable, "nothing yet", dev.gid.GID.String())
 	require.ErrorIs(t, err, uverbs.StatusRetryExceeded)
 
 	err = connect(&rc.Config{AckTimeout: time.Minute, ProbeTimeout: 30 * time.Millisecond}, 1).Probe(ctx)
-	require.ErrorIs(t, err, rc.ErrUnreachable)
+	cmtest.WantError(t, err, rc.ErrUnreachable, "4791")
 	require.ErrorIs(t, err, os.ErrDeadlineExceeded)
 
 	e := connect(&rc.Config{ProbeTimeout: -1}, 0)

@@ -151,7 +151,7 @@ func (e *Endpoint) checkKeepAlive(id uint64) {
 	e.progress()
 	if e.up && e.q.Sends.Completed < id && e.markEnded(nil) {
 		e.stopQP(func() error {
-			return fmt.Errorf("%w: a keep-alive was unacknowledged for %v: %w", ErrPeerLost, e.peer.KeepAliveTimeout, e.unreachable(true))
+			return fmt.Errorf("%w: a keep-alive was unacknowledged for %v: %w", ErrPeerLost, e.peer.KeepAliveTimeout, e.unreachable(&failedRequest{hasWorked: true}))
 		})
 	}
 }

@@ -15,7 +15,7 @@ import (
 // the IP, UDP and base transport headers and the checksum.
 const roceOverhead = 20 + 8 + 12 + 4
 
-// Path is a way over RoCE v2 on which a device could not send.
+// Path is a way over RoCE v2 on which a device could not send, or got no answer.
 type Path struct {
 	From, To netip.Addr
 	// Ifindex is From's interface, and Payload the most bytes in one packet.
@@ -28,10 +28,6 @@ type Path struct {
 // Fault returns what the host's network shows to be wrong with the path, after a
 // colon, or "". It sends nothing, and must be called without the lock.
 func (p Path) Fault() string {
-	link, err := net.InterfaceByIndex(p.Ifindex)
-	if err == nil && p.Payload+roceOverhead > link.MTU {
-		return fmt.Sprintf(": %s has an MTU of %d, which is too small for packets with %d bytes of payload", link.Name, link.MTU, p.Payload)
-	}
 	udp := func(ip netip.Addr, port uint16) *net.UDPAddr {
 		return net.UDPAddrFromAddrPort(netip.AddrPortFrom(ip.WithZone(strconv.Itoa(p.Ifindex)), port))
 	}
@@ -39,10 +35,17 @@ func (p Path) Fault() string {
 	switch {
 	case errors.Is(err, sys.ENETUNREACH), errors.Is(err, sys.EHOSTUNREACH):
 		return ": the host has no route for that"
-	case err != nil:
+	case err != nil: // as for an address of another namespace, whose interfaces are not ours
 		return ""
 	}
 	_ = conn.Close()
+	link, err := net.InterfaceByIndex(p.Ifindex)
+	if err == nil && p.Payload+roceOverhead > link.MTU {
+		return fmt.Sprintf(": %s has an MTU of %d, which is too small for packets with %d bytes of payload", link.Name, link.MTU, p.Payload)
+	}
+	if hop := sys.NextHop(p.From, p.To, p.Ifindex); sys.NeighborIsSilent(hop, p.Ifindex) {
+		return fmt.Sprintf(": the neighbour %v does not answer", hop)
+	}
 	if p.Quirks.Has(provider.InitialNamespaceOnly) && !p.HasWorked && !sys.InInitialNetwork() {
 		return ": this process has a route, but the device uses those of the initial network namespace, so it has " +
 			"no route from an interface that is in a container's network namespace and not in the host's"

@@ -33,6 +33,21 @@ func NextHop(from, to netip.Addr, ifindex int) netip.Addr {
 	return to
 }
 
+// NeighborIsSilent reports whether the kernel has asked for a neighbour's MAC address, and has had no answer.
+func NeighborIsSilent(ip netip.Addr, ifindex int) bool {
+	header := make([]byte, unix.SizeofNdMsg)
+	header[0] = byte(nl.GetIPFamily(ip.AsSlice()))
+	binary.NativeEndian.PutUint32(header[4:], uint32(ifindex))
+	req := nl.NewNetlinkRequest(unix.RTM_GETNEIGH, 0)
+	req.AddRawData(append(header, nl.NewRtAttr(unix.NDA_DST, ip.AsSlice()).Serialize()...))
+	replies, _ := req.Execute(unix.NETLINK_ROUTE, unix.RTM_NEWNEIGH)
+	return len(replies) > 0 && neighborState(replies[0])&unanswered != 0
+}
+
+const unanswered = unix.NUD_FAILED | unix.NUD_INCOMPLETE
+
+func neighborState(message []byte) uint16 { return binary.NativeEndian.Uint16(message[8:]) } // ndm_state
+
 // addressAttr reads an attribute of a message that starts with a header of that size.
 func addressAttr(message []byte, headerSize int, id uint16) (netip.Addr, bool) {
 	attrs, err := ParseNetlink([][]byte{message[min(headerSize, len(message)):]})
@@ -107,8 +122,8 @@ func readNeighbors(socket *os.File, done chan struct{}) {
 		messages, _ := syscall.ParseNetlinkMessage(buf[:n])
 		for _, m := range messages {
 			if ip, ok := addressAttr(m.Data, unix.SizeofNdMsg, unix.NDA_DST); ok {
-				state := binary.NativeEndian.Uint16(m.Data[8:]) // ndm_state
-				tell(ip, m.Header.Type == unix.RTM_NEWNEIGH && state != unix.NUD_NONE && state&(unix.NUD_FAILED|unix.NUD_INCOMPLETE) == 0)
+				state := neighborState(m.Data)
+				tell(ip, m.Header.Type == unix.RTM_NEWNEIGH && state != unix.NUD_NONE && state&unanswered == 0)
 			}
 		}
 	}

@@ -135,7 +135,8 @@ func TestAPortServesOnceItsSubnetManagerHasMadeItActive(t *testing.T) {
 		require.NoError(t, model.SetLID(deviceName, 1, 0))
 		a, b := first.host(t, m), place{1, 1}.host(t, m)
 		_, err := a.Dial(t.Context(), b.Address, nil, nil)
-		require.ErrorIs(t, err, uverbs.ErrPortDown)
+		cmtest.WantError(t, err, uverbs.ErrPortDown, "INIT", "subnet manager")
+		assert.NotContains(t, err.Error(), "cable")
 
 		require.NoError(t, model.SetLID(deviceName, 1, 0x55))
 		_, back := talk(t, a, b)
