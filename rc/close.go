@@ -91,6 +91,7 @@ func (e *Endpoint) destroyQP(clean bool) {
 		e.member.releaseSends()
 	}
 	cause := e.cause()
+	e.counters.lost = cause // or the FIN of a later Close would hide it
 	e.changed()
 	e.q.Lane.Unlock()
 	if e.peer.OnEnd != nil {

@@ -50,7 +50,7 @@ type counters struct {
 	receivedBytes uint64
 	frames        tally // a stream's, with data
 	refused       atomic.Uint64
-	lost          error // what Close has said of operations that did not arrive
+	lost          error // the cause once it is settled: by Close, or when the QP is destroyed
 }
 
 // uncount takes back what enter has counted of a request that is not the user's.
