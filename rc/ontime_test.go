@@ -11,7 +11,6 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
-	"github.com/vishvananda/netlink"
 
 	"github.com/purerdma/purerdma/rc"
 	"github.com/purerdma/purerdma/test/fixture/cmtest"
@@ -105,13 +104,11 @@ func TestACancelledWriteDoesNotWaitForASilentNeighbour(t *testing.T) {
 	p := dev.prepare(t, nil)
 	peer, destroyed := dev.peer(p), make(chan struct{})
 	peer.Path.GID, peer.OnEnd = link.Addr.Next().As16(), func(bool) { close(destroyed) }
+	onLink(t, link.Link, addNeighbour)
 	e, err := p.Connect(peer)
 	require.NoError(t, err)
 	defer e.Close()
-	// A dummy interface that asks for its neighbours never hears from one.
-	netdev, err := netlink.LinkByName(link.Netdev)
-	require.NoError(t, err)
-	require.NoError(t, netlink.LinkSetARPOn(netdev))
+	onLink(t, link.Link, silenceNeighbour)
 
 	buf := register(t, e, make([]byte, 1000))
 	ctx, cancel := context.WithTimeout(t.Context(), 200*time.Millisecond)
