@@ -125,7 +125,8 @@ func (r *Record) Confirm() error {
 	if err := c.expect(record.RTUPending, "Confirm"); err != nil {
 		return err
 	}
-	if c.peer.Type == dcm.RC {
+	// With heartbeats, firstHeartbeat sets the limit.
+	if c.peer.Type == dcm.RC && (!c.heartbeats || !c.peer.Heartbeats) {
 		if err := c.socket.SetKeepAlive(c.p.cfg.KeepAlive); err != nil {
 			return c.abort(err)
 		}

@@ -19,12 +19,12 @@ func (c *conn) heartbeatInterval() time.Duration {
 	return max(c.p.cfg.KeepAlive, minKeepAlive) / 3
 }
 
-// firstHeartbeat shortens TCP's time limit, which from now on starts with the
+// firstHeartbeat sets TCP's time limit, which from now on starts with the
 // heartbeat after the peer's loss. It takes the lock.
 func (c *conn) firstHeartbeat() {
 	c.locked(func() {
 		if c.State() == record.Connected {
-			_ = c.socket.SetKeepAlive(2 * c.heartbeatInterval()) // else the longer limit stands
+			_ = c.socket.SetKeepAlive(2 * c.heartbeatInterval()) // else a listener's longer limit stands, or TCP's own
 		}
 	})
 	c.heartbeat()
