@@ -32,7 +32,7 @@ func (pd *PD) Device() *Device { return pd.obj.dev }
 
 // Close frees the PD. It fails with EBUSY while an object made from it is open.
 func (pd *PD) Close() error {
-	verbs.PDOf(pd).CloseCache()
+	verbs.PDOf(&pd.pdRef).CloseCache()
 	return pd.obj.Close()
 }
 
