@@ -90,7 +90,7 @@ func (t *transport) chooseEnds(addr netip.AddrPort) (from, to abi.Sockaddr, rout
 	return from, to, routed, nil
 }
 
-// checkEthernet returns an error for soft-RoCE on an interface such as lo or tun, where rdma_cm finds no GID.
+// checkEthernet returns an error for a device on an interface such as lo or tun, where rdma_cm finds no GID.
 func (t *transport) checkEthernet() error {
 	own, err := t.GIDs.Pick(route.Want{})
 	if err != nil || !route.Owned(own.GIDEntry) {

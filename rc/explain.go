@@ -77,7 +77,7 @@ func (e *Endpoint) explain(f *failedRequest) error {
 		cause = errors.New("the peer's device refused its key, range or access")
 	case uverbs.StatusRemoteInvalidRequest, uverbs.StatusRemoteOperation:
 		cause = errors.New("the peer's device could not carry it out")
-		// Soft-RoCE reports both with one status, and the peer's kind of device is not known.
+		// Some devices report both with one status, and the peer's kind of device is not known.
 		if f.length > 0 && (f.op == provider.OpSend || f.op == provider.OpSendImm) {
 			cause = fmt.Errorf("the peer's device could not receive it, which it reports for a %w for its buffer and "+
 				"for a buffer that is no longer registered; the peer's error tells which", ErrTooLarge)
