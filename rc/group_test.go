@@ -326,6 +326,10 @@ func TestAFailedDeviceEndsEveryMemberAndWait(t *testing.T) {
 	t.Cleanup(func() { require.NoError(t, model.Restore(link.Name)) })
 	g := newGroupOn(t, dev.pd, nil)
 	a, b := dev.couple(t, in(g), in(g))
+	const others = 260 // whose ends would outlast the test if each waited for an event
+	for range others {
+		dev.couple(t, in(g), in(g))
+	}
 	blocked := start(func() error {
 		return together(2, func(i int) error { return errOf([]*rc.Endpoint{a, b}[i].Recv(ctx, nil)) })
 	})
@@ -336,8 +340,9 @@ func TestAFailedDeviceEndsEveryMemberAndWait(t *testing.T) {
 		n, err = g.Wait(ctx, events)
 	}
 	assert.ErrorIs(t, err, syscall.EIO)
-	assert.Equal(t, 2, ends)
+	assert.Equal(t, 2+2*others, ends)
 	assert.Error(t, blocked())
+	require.NoError(t, g.Close())
 	assert.NoError(t, ctx.Err())
 }
 

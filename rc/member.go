@@ -108,7 +108,9 @@ func (m *member) flushReceive() {
 	if m.g.caps.Quirks.Has(provider.LosesSharedReceive) {
 		return // see findLostReceives
 	}
-	if m.e.qp.Modify(uverbs.QPAttr{State: uverbs.StateError}, uverbs.AttrState) == nil {
+	err := m.e.qp.Modify(uverbs.QPAttr{State: uverbs.StateError}, uverbs.AttrState)
+	// A device that has failed may take the command, but raises no event.
+	if err == nil && verbs.DeviceOf(m.g.pd.Device()).Err() == nil {
 		select {
 		case <-m.lastRequest:
 		case <-time.After(lastRequestWait):
