@@ -4,8 +4,10 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -38,8 +40,8 @@ func send(e *rc.Endpoint, p []byte) error {
 	return err
 }
 
-// run makes count round trips of 64 bytes, so many at a time, on each connection in turn.
-func (r *ring) run(ctx context.Context, count, atATime int) error {
+// run makes count round trips of 64 bytes, with one in flight on each connection.
+func (r *ring) run(ctx context.Context, count int) error {
 	served := start(func() error {
 		for left, events := count, make([]rc.Event, 64); left > 0; {
 			n, err := r.servers.Wait(ctx, events)
@@ -53,13 +55,17 @@ func (r *ring) run(ctx context.Context, count, atATime int) error {
 		return nil
 	})
 	p, events := make([]byte, 64), make([]rc.Event, 64)
-	for sent, answered := 0, 0; answered < count; {
-		for ; sent < min(answered+atATime, count); sent++ {
-			if err := send(r.ends[sent%len(r.ends)], p); err != nil {
-				return err
-			}
+	sent := min(count, len(r.ends))
+	for _, e := range r.ends[:sent] {
+		if err := send(e, p); err != nil {
+			return err
 		}
+	}
+	for answered := 0; answered < count; {
 		n, err := r.clients.Wait(ctx, events)
+		for i := 0; i < n && sent < count; i, sent = i+1, sent+1 {
+			err = errors.Join(err, send(events[i].Endpoint, p))
+		}
 		if answered += n; err != nil {
 			return err
 		}
@@ -68,9 +74,9 @@ func (r *ring) run(ctx context.Context, count, atATime int) error {
 }
 
 // timeTrips times b.N round trips, after one on each connection.
-func timeTrips(b *testing.B, name string, connections int, run func(count int) error) {
+func timeTrips(b *testing.B, connections int, run func(count int) error) {
 	require.NoError(b, run(connections))
-	b.Run(name, func(b *testing.B) {
+	b.Run(fmt.Sprint(connections), func(b *testing.B) {
 		b.ReportAllocs()
 		require.NoError(b, run(b.N))
 		b.ReportMetric(float64(b.N)/b.Elapsed().Seconds(), "echoes/s")
@@ -83,7 +89,7 @@ func BenchmarkBusyConnections(b *testing.B) {
 	const connections = 1000
 	b.Run("group", func(b *testing.B) {
 		r := newRing(b, connections)
-		timeTrips(b, "1000", connections, func(count int) error { return r.run(b.Context(), count, connections) })
+		timeTrips(b, connections, func(count int) error { return r.run(b.Context(), count) })
 	})
 	b.Run("goroutines", func(b *testing.B) {
 		dev := openBareOn(b, device.Require(b))
@@ -94,7 +100,7 @@ func BenchmarkBusyConnections(b *testing.B) {
 			go func() { _ = echoMessages(b.Context(), server) }() // it ends with the context
 			b.Cleanup(func() { require.NoError(b, errors.Join(client.Close(), server.Close())) })
 		}
-		timeTrips(b, "1000", connections, func(count int) error {
+		timeTrips(b, connections, func(count int) error {
 			var started atomic.Int64
 			return together(connections, func(i int) (err error) {
 				for p := make([]byte, 64); err == nil && started.Add(1) <= int64(count); {
@@ -106,12 +112,29 @@ func BenchmarkBusyConnections(b *testing.B) {
 	})
 }
 
-// BenchmarkMembers has the same traffic, 50 messages at a time, go round ever more members.
-func BenchmarkMembers(b *testing.B) {
+// BenchmarkEvent has batches of 50 messages go round ever more members. Its ns/event is
+// the median time of Wait for messages that have arrived, so the device has no part in it.
+func BenchmarkEvent(b *testing.B) {
 	for _, members := range []int{100, 1000, 10_000} {
 		b.Run(fmt.Sprint(members), func(b *testing.B) {
-			r := newRing(b, members)
-			timeTrips(b, "echo", members, func(count int) error { return r.run(b.Context(), count, 50) })
+			r, p, events := newRing(b, members), make([]byte, 64), make([]rc.Event, 50)
+			var took []time.Duration
+			for first := 0; b.Loop(); first = (first + len(events)) % members {
+				batch := r.ends[first:][:len(events)]
+				for _, e := range batch {
+					require.NoError(b, send(e, p))
+				}
+				for _, e := range batch {
+					require.NoError(b, e.Flush(b.Context()))
+				}
+				start := time.Now()
+				for left := len(events); left > 0; {
+					left -= must(r.servers.Wait(b.Context(), events))
+				}
+				took = append(took, time.Since(start))
+			}
+			slices.Sort(took)
+			b.ReportMetric(float64(took[len(took)/2])/float64(len(events)), "ns/event")
 		})
 	}
 }

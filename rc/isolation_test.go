@@ -201,8 +201,11 @@ func TestMembersPinNoBuffers(t *testing.T) {
 
 func init() { device.RegisterRole("two groups", twoGroups) }
 
+const dialsAtOnce = 20
+
 // twoGroups connects endpoints of the default size to each other, as an ordinary user
-// with the usual limit, and passes the largest message over all of them at once.
+// with the usual limit, and passes the largest message over all of them at once. It
+// prints the number of endpoints as it goes, and then the pinned bytes.
 func twoGroups(link device.Link, args []string) error {
 	const limit, nobody = 8 << 20, 65534
 	if err := errors.Join(unix.Setrlimit(unix.RLIMIT_MEMLOCK, &unix.Rlimit{Cur: limit, Max: limit}), syscall.Setuid(nobody)); err != nil {
@@ -216,14 +219,19 @@ func twoGroups(link device.Link, args []string) error {
 	l := must(a.Listen(cmtest.AnyPort(link.Addr)))
 	cfg := &rc.GroupConfig{Wait: uverbs.WaitSleep}
 	servers, clients := must(rc.NewGroup(a.PD(), cfg)), must(rc.NewGroup(a.PD(), cfg))
-	go func() {
-		for range pairs {
-			must(must(l.Next(ctx)).Accept(ctx, nil, &rc.Config{Group: servers}))
+	dialed := make([]*rc.Endpoint, pairs)
+	for batch := range slices.Chunk(dialed, dialsAtOnce) {
+		err := together(2*len(batch), func(i int) (err error) {
+			if i < len(batch) {
+				batch[i], err = a.Dial(ctx, l.Addr().String(), nil, &rc.Config{Group: clients})
+				return err
+			}
+			return errOf(must(l.Next(ctx)).Accept(ctx, nil, &rc.Config{Group: servers}))
+		})
+		if err != nil {
+			return err
 		}
-	}()
-	var dialed []*rc.Endpoint
-	for range pairs {
-		dialed = append(dialed, must(a.Dial(ctx, l.Addr().String(), nil, &rc.Config{Group: clients})))
+		fmt.Println(a.Device().Stats().QPs)
 	}
 	echoed := start(func() error {
 		for left, events := pairs, make([]rc.Event, 64); left > 0; {
@@ -242,9 +250,7 @@ func twoGroups(link device.Link, args []string) error {
 	if slices.ContainsFunc(dialed, func(e *rc.Endpoint) bool { return e.Err() != nil }) {
 		return errors.New("a connection has ended")
 	}
-	stats := a.Device().Stats()
-	fmt.Println(stats.QPs)
-	fmt.Println(stats.PinnedBytes)
+	fmt.Println(a.Device().Stats().PinnedBytes)
 	return errors.Join(clients.Close(), servers.Close(), a.Close())
 }
 
@@ -254,7 +260,10 @@ func TestTwoThousandMembersFitTheUsualMemlockLimit(t *testing.T) {
 	rxe.RequireGuest(t)
 	pairs := cmtest.Rounds(60, 1000, 1000) // even 60 pairs would not fit without groups
 	process := device.Start(t, "two groups", strconv.Itoa(pairs))
-	assert.Equal(t, strconv.Itoa(2*pairs), process.ReadLine())
+	for dialed := dialsAtOnce; dialed <= pairs; dialed += dialsAtOnce {
+		require.Equal(t, strconv.Itoa(2*dialed), process.ReadLine())
+	}
+	t.Log(2*pairs, "endpoints are connected")
 	t.Log("pinned bytes:", process.ReadLine())
 	assert.Zero(t, process.Wait())
 }
