@@ -170,7 +170,7 @@ func TestStreamListenerOutlivesEveryFailedAllocation(t *testing.T) {
 		h, agent := m.NewHostOn(t, link, link.Addr, cmtest.Options{Logger: book.Logger()}), m.StartAgent(t)
 		l, err := h.ListenStream(cmtest.AnyPort(link.Addr), nil)
 		require.NoError(t, err)
-		h.CacheAH(t) // without it no refusal can be sent
+		h.CacheAH(t)     // without it no refusal can be sent
 		const needed = 5 // a PD, two MRs, a CQ and a QP
 		for room := range needed {
 			t.Run(fmt.Sprint("room=", room), func(t *testing.T) {

@@ -50,6 +50,8 @@ var subjects = []struct {
 	{"rc.Prepared", preparedSubject, true},
 	{"rc.Endpoint", endpointSubject, false},
 	{"rc.Endpoint,UserReceives", userReceivesSubject, false},
+	{"rc.Endpoint,Group", memberSubject, true},
+	{"rc.Group", groupSubject, true},
 	{"rc.Region", regionSubject, false},
 	{"rc.Grant", grantSubject, false},
 	{"rc.Conn", connSubject, false},
@@ -169,8 +171,32 @@ func register(t testing.TB, ep *rc.Endpoint) *rc.Region {
 }
 
 func endpointSubject(t testing.TB, h *cmtest.Host, far farEnd) subject {
-	ctx, ep := cmtest.Context(t), far.dial(t, h, rc.Config{PrivatePD: true})
-	buf, remote, message := register(t, ep).Buffer(), far.memory, make([]byte, 1024)
+	return endpointCalls(t, far.dial(t, h, rc.Config{PrivatePD: true}), far)
+}
+
+func newGroup(t testing.TB, h *cmtest.Host) *rc.Group {
+	g, err := rc.NewGroup(h.PD(), &rc.GroupConfig{RecvBuffers: 16, SendBuffers: 4, MaxMembers: 64, SendDepth: 16})
+	require.NoError(t, err)
+	t.Cleanup(func() { _ = g.Close() })
+	return g
+}
+
+func memberSubject(t testing.TB, h *cmtest.Host, far farEnd) subject {
+	return endpointCalls(t, far.dial(t, h, rc.Config{Group: newGroup(t, h)}), far)
+}
+
+func groupSubject(t testing.TB, h *cmtest.Host, far farEnd) subject {
+	ctx, g, events := cmtest.Context(t), newGroup(t, h), make([]rc.Event, 4)
+	ep := far.dial(t, h, rc.Config{Group: g})
+	return subject{object: reflect.ValueOf(g), close: g.Close, calls: calls{
+		"Wait":            func() error { return second(g.Wait(ctx, events)) },
+		"a member's Send": func() error { return ep.Send(ctx, make([]byte, 1024)) },
+	}}
+}
+
+func endpointCalls(t testing.TB, ep *rc.Endpoint, far farEnd) subject {
+	ctx, region := cmtest.Context(t), register(t, ep)
+	buf, remote, message := region.Buffer(), far.memory, make([]byte, 1024)
 	postAndWait := func() error {
 		ticket, err := ep.Post(ctx, rc.WriteOp(buf, remote, 0), rc.ReadOp(buf, remote, 0))
 		if err != nil {
@@ -190,14 +216,30 @@ func endpointSubject(t testing.TB, h *cmtest.Host, far farEnd) subject {
 		"FetchAdd":    func() error { return second(ep.FetchAdd(ctx, remote, 0, 1)) },
 		"CompareSwap": func() error { return second(ep.CompareSwap(ctx, remote, 0, 1, 2)) },
 		"Post":        postAndWait, "Wait": postAndWait,
-		"Flush":    func() error { return ep.Flush(ctx) },
-		"Probe":    func() error { return ep.Probe(ctx) },
-		"Register": func() error { return discard(ep.Register(make([]byte, 8))) },
-		"Share":    func() error { return second(ep.Share(make([]byte, 8), rc.RemoteRead)) },
+		"Flush":       func() error { return ep.Flush(ctx) },
+		"Probe":       func() error { return ep.Probe(ctx) },
+		"Register":    func() error { return discard(ep.Register(make([]byte, 8))) },
+		"Share":       func() error { return second(ep.Share(make([]byte, 8), rc.RemoteRead)) },
+		"ShareRegion": func() error { return second(ep.ShareRegion(ctx, region, rc.RemoteRead)) },
+		"TrySend":     func() error { return second(ep.TrySend(message)) },
+		"TryPost": func() error {
+			_, _, err := ep.TryPost(rc.WriteOp(buf, remote, 0))
+			return err
+		},
+		"Err": func() error { return endErr(ep) },
 	}, disruptive: calls{
 		"Abort":          cannotFail(func() { ep.Abort(errDisrupted) }),
 		"NotifyPeerGone": cannotFail(func() { ep.NotifyPeerGone(errDisrupted) }),
 	}}
+}
+
+// endErr allows for a disruption: Err keeps the first cause after Close.
+func endErr(ep *rc.Endpoint) error {
+	err := ep.Err()
+	if errors.Is(err, errDisrupted) {
+		return errNone
+	}
+	return err
 }
 
 func userReceivesSubject(t testing.TB, h *cmtest.Host, far farEnd) subject {
@@ -205,6 +247,7 @@ func userReceivesSubject(t testing.TB, h *cmtest.Host, far farEnd) subject {
 	buf := register(t, ep).Buffer()
 	return subject{object: reflect.ValueOf(ep), close: ep.Close, calls: calls{
 		"Send": func() error { return ep.Send(ctx, nil) },
+		"Err":  func() error { return endErr(ep) },
 		"PostRecv": func() error {
 			if err := ep.PostRecv(buf); !errors.Is(err, uverbs.ErrQueueFull) {
 				return err
