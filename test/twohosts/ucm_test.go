@@ -175,6 +175,22 @@ func TestUCMsDeadHostDelaysNoOtherHandshake(t *testing.T) {
 	assert.ErrorIs(t, errorOf(a.DialUD(ctx, u, own.Addr().String(), nil)), syscall.ECONNREFUSED, "a round trip on the handshake QP")
 }
 
+func TestUCMsDialsOutlastSixSecondsOfLoss(t *testing.T) {
+	device.OnlyFull(t, "it waits out the loss")
+	rxe.CheckLeaks(t)
+	peer, ctx := rxe.RequirePeer(t), cmtest.Context(t)
+	s, a := startServer(peer, cmtest.UCM), openUCM(t, peer, ucm.Config{})
+	checkEcho(t, s.dial(t, a.Manager(), echo, nil)) // so that ARP has its answer
+	peer.Cut()
+	var all sync.WaitGroup
+	defer all.Wait()
+	for _, address := range []string{s.address, cmtest.HostPort(s.address)} {
+		all.Go(func() { assert.NoError(t, errorOf(a.Dial(ctx, address, []byte{byte(deaf)}, nil)), address) })
+	}
+	time.Sleep(6 * time.Second)
+	peer.Restore()
+}
+
 func TestUCMSaysWhatToOpen(t *testing.T) {
 	device.OneKernel(t, "it waits out HandshakeTimeout")
 	rxe.CheckLeaks(t)
