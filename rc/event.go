@@ -107,7 +107,8 @@ func (g *Group) Wait(ctx context.Context, events []Event) (n int, err error) {
 	g.postReceives()
 	done := func() bool {
 		q.waits++
-		if g.progress(); g.failure != net.ErrClosed {
+		g.progress()
+		if g.failure != net.ErrClosed {
 			n = g.collect(events)
 		}
 		return n > 0 || g.failure != nil

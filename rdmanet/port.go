@@ -19,7 +19,7 @@ import (
 )
 
 // surveyLifetime is how long the list of devices and their addresses is believed.
-// Nothing tells of a new device, or that soft-RoCE's is being removed.
+// Nothing tells of a new device, or that a software device is being removed.
 const surveyLifetime = 2 * time.Second
 
 // options are the settings that belong to an open port and not to a connection.

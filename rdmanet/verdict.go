@@ -47,7 +47,7 @@ func (t *peerTable) recall(key peerKey) (reason, bool) {
 }
 
 // remember records that TCP has worked after a has failed, and reports whether the
-// reason is news.
+// reason differs from the last one.
 func (t *peerTable) remember(a *attempt, why reason) bool {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -102,7 +102,8 @@ func (t *peerTable) join(a *attempt) (leave func()) {
 	return func() {
 		t.mu.Lock()
 		defer t.mu.Unlock()
-		if delete(t.running[a.to], a); len(t.running[a.to]) == 0 {
+		delete(t.running[a.to], a)
+		if len(t.running[a.to]) == 0 {
 			delete(t.running, a.to)
 		}
 	}

@@ -42,7 +42,8 @@ func (h *histogram) middle(bucket int) time.Duration {
 func (h *histogram) quantile(q float64) time.Duration {
 	rank := int(math.Ceil(q * float64(h.count)))
 	for bucket, n := range &h.buckets {
-		if rank -= n; rank <= 0 {
+		rank -= n
+		if rank <= 0 {
 			return h.middle(bucket)
 		}
 	}
@@ -64,7 +65,8 @@ func (h *histogram) bands() (bands []band) {
 			continue
 		}
 		for h.middle(bucket) >= decade*steps[step] {
-			if step++; step == len(steps) {
+			step++
+			if step == len(steps) {
 				decade, step = decade*10, 0
 			}
 		}

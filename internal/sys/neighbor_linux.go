@@ -12,27 +12,6 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// NextHop returns the neighbour that packets from an address on an interface to
-// another address go to: the route's gateway, and otherwise the address itself.
-func NextHop(from, to netip.Addr, ifindex int) netip.Addr {
-	route := &nl.RtMsg{RtMsg: unix.RtMsg{Family: unix.AF_INET6, Dst_len: uint8(to.BitLen()), Src_len: uint8(from.BitLen())}}
-	if to.Is4() {
-		route.Family = unix.AF_INET
-	}
-	req := nl.NewNetlinkRequest(unix.RTM_GETROUTE, 0)
-	req.AddData(route)
-	req.AddData(nl.NewRtAttr(unix.RTA_DST, to.AsSlice()))
-	req.AddData(nl.NewRtAttr(unix.RTA_SRC, from.AsSlice()))
-	req.AddData(nl.NewRtAttr(unix.RTA_OIF, nl.Uint32Attr(uint32(ifindex))))
-	replies, _ := req.Execute(unix.NETLINK_ROUTE, unix.RTM_NEWROUTE)
-	if len(replies) > 0 {
-		if gateway, ok := addressAttr(replies[0], unix.SizeofRtMsg, unix.RTA_GATEWAY); ok {
-			return gateway
-		}
-	}
-	return to
-}
-
 // NeighborIsSilent reports whether the kernel has asked for a neighbour's MAC address, and has had no answer.
 func NeighborIsSilent(ip netip.Addr, ifindex int) bool {
 	header := make([]byte, unix.SizeofNdMsg)

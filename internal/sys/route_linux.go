@@ -10,10 +10,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// FindRoute asks for the route that a packet from an origin takes, as the RDMA core does for a GID. Rules on
-// the source and the interface's VRF apply. It returns false if there is none, and an error if it cannot ask.
-func FindRoute(from Origin, to netip.Addr) (Route, bool, error) {
-	header := unix.RtMsg{Family: unix.AF_INET6, Dst_len: uint8(to.BitLen()), Src_len: uint8(from.Addr.BitLen()), Flags: unix.RTM_F_FIB_MATCH}
+func askRoute(from Origin, to netip.Addr, flags uint32) ([][]byte, error) {
+	header := unix.RtMsg{Family: unix.AF_INET6, Dst_len: uint8(to.BitLen()), Src_len: uint8(from.Addr.BitLen()), Flags: flags}
 	if to.Is4() {
 		header.Family = unix.AF_INET
 	}
@@ -24,7 +22,24 @@ func FindRoute(from Origin, to netip.Addr) (Route, bool, error) {
 		request.AddData(nl.NewRtAttr(unix.RTA_SRC, from.Addr.AsSlice()))
 	}
 	request.AddData(nl.NewRtAttr(unix.RTA_OIF, nl.Uint32Attr(uint32(from.Ifindex))))
-	messages, err := request.Execute(unix.NETLINK_ROUTE, unix.RTM_NEWROUTE)
+	return request.Execute(unix.NETLINK_ROUTE, unix.RTM_NEWROUTE)
+}
+
+// NextHop returns the neighbour that packets from an address on an interface to
+// another address go to: the route's gateway, and otherwise the address itself.
+func NextHop(from, to netip.Addr, ifindex int) netip.Addr {
+	if replies, _ := askRoute(Origin{from, ifindex}, to, 0); len(replies) > 0 {
+		if gateway, ok := addressAttr(replies[0], unix.SizeofRtMsg, unix.RTA_GATEWAY); ok {
+			return gateway
+		}
+	}
+	return to
+}
+
+// FindRoute asks for the route that a packet from an origin takes, as the RDMA core does for a GID. Rules on
+// the source and the interface's VRF apply. It returns false if there is none, and an error if it cannot ask.
+func FindRoute(from Origin, to netip.Addr) (Route, bool, error) {
+	messages, err := askRoute(from, to, unix.RTM_F_FIB_MATCH)
 	if errors.Is(err, ENETUNREACH) || errors.Is(err, EHOSTUNREACH) || errors.Is(err, EINVAL) || errors.Is(err, unix.EACCES) {
 		// The last two are a blackhole's and a prohibit route's.
 		return Route{}, false, nil

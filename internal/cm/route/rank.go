@@ -162,7 +162,8 @@ func score(merit bool) int {
 
 func commonPrefix(a, b uverbs.GID) (n int) {
 	for i := range a {
-		if n += bits.LeadingZeros8(a[i] ^ b[i]); a[i] != b[i] {
+		n += bits.LeadingZeros8(a[i] ^ b[i])
+		if a[i] != b[i] {
 			break
 		}
 	}
