@@ -117,6 +117,7 @@ func get(ctx context.Context, url string) error {
 	}
 	defer response.Body.Close()
 	if response.StatusCode != http.StatusOK {
+		_, _ = io.Copy(io.Discard, response.Body) // only then is the connection idle
 		return fmt.Errorf("%s: %s", url, response.Status)
 	}
 	_, err = io.Copy(os.Stdout, response.Body)
