@@ -16,6 +16,7 @@ import (
 )
 
 func TestOneServerServesEveryMode(t *testing.T) {
+	device.Logic(t)
 	eachManager(t, func(t *testing.T, m cmtest.Manager) {
 		server := embed(t, serving(t)+"--keep --cm "+m.Name)
 		for _, c := range []struct {

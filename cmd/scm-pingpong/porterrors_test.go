@@ -30,6 +30,7 @@ func TestErrorCountersAreToldFromTraffic(t *testing.T) {
 
 func TestARunThatRetriedReportsThePortsErrors(t *testing.T) {
 	device.OnlyRXE(t, "it reads soft-RoCE's counters")
+	device.OneKernel(t, "it is about the command")
 	device.CheckLeaks(t)
 	for format, want := range map[string]string{"": `\nport errors: .*rcvd_rnr_err \+\d+`, "--json ": `"port_errors":{[^}]*"rcvd_rnr_err":\d+`} {
 		ctx, host := cmtest.Context(t), cmtest.SCM.NewHost(t)

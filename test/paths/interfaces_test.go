@@ -77,16 +77,14 @@ func TestInterfacesOfOtherKinds(t *testing.T) {
 			after: []string{"link add upper up type bond mode active-backup", "link set p0 master upper", "addr add 10.9.0.1/24 dev upper"}},
 	} {
 		t.Run(name, func(t *testing.T) {
+			if name != "a macvlan" {
+				device.OnlyFull(t, "the kernel takes seconds to make and remove each")
+			}
 			rxe.RequireGuest(t)
 			change(t, "link del p0", c.before...)
 			addDevice(t, "stacked", "p0")
 			change(t, c.undo, c.after...)
-			cmtest.Each(t, func(t *testing.T, m cmtest.Manager) {
-				if m.Name != "scm" {
-					device.OnlyFull(t, "the managers share the choice")
-				}
-				works(t, m, "stacked", "10.9.0.1")
-			})
+			cmtest.Each(t, func(t *testing.T, m cmtest.Manager) { works(t, m, "stacked", "10.9.0.1") })
 			assert.Equal(t, "stacked", deviceFor(t, "10.9.0.2"))
 		})
 	}
