@@ -299,6 +299,13 @@ func connSubject(t testing.TB, h *cmtest.Host, far farEnd) subject {
 		"Write":    func() error { return second(conn.Write(make([]byte, 2048))) },
 		"ReadFrom": func() error { return second(conn.ReadFrom(strings.NewReader("some bytes"))) },
 		"WriteTo":  func() error { return second(conn.WriteTo(io.Discard)) },
+		"CheckIdle": func() error {
+			// The far end echoes what Write sends, so an open stream may hold unread bytes.
+			if err := conn.CheckIdle(); err != nil && !strings.Contains(err.Error(), "nobody has read") {
+				return err
+			}
+			return nil
+		},
 	}), disruptive: calls{"CloseWrite": conn.CloseWrite}}
 }
 
