@@ -1,6 +1,7 @@
 package interop_test
 
 import (
+	"context"
 	"net/netip"
 	"testing"
 	"time"
@@ -9,42 +10,31 @@ import (
 
 	"github.com/purerdma/purerdma/test/fixture/cmtest"
 	"github.com/purerdma/purerdma/test/fixture/device"
-	"github.com/purerdma/purerdma/ud"
 )
 
-// One mckey sends to a group that Go has joined. Go sends to the group of another until that has had enough.
-func TestMckeySharesGroupsWithGo(t *testing.T) {
+// mckey cannot be the sender: it destroys its QP without waiting for its sends, which
+// Linux 6.12 has only queued by then.
+func TestMckeyReceivesFromAGroupThatGoHasJoined(t *testing.T) {
 	device.OnlyFull(t, "mckey sleeps for 3 s")
-	const fromMckey, toMckey = "239.71.0.3", "239.71.0.4"
+	const group = "239.71.0.4"
 	r := newRdmacmRig(t, "mckey", "0", false)
-	join := func(group string) (*ud.Endpoint, ud.Addr) {
-		u, err := r.NewUD(nil)
-		require.NoError(t, err)
-		m, err := r.JoinMulticast(r.ctx, u, netip.MustParseAddr(group))
-		require.NoError(t, err)
-		return u, m.Addr()
-	}
-	receiver, _ := join(fromMckey)
-	sender, group := join(toMckey)
-	sent := r.start("-s", "-m", fromMckey, "-b", r.host, "-C", "10", "-S", "500")
-	received := r.start("-m", toMckey, "-b", r.host, "-C", "10", "-S", "500")
-	r.recvUdaddy(receiver)
-	sent("data transfers complete")
+	u, err := r.NewUD(nil)
+	require.NoError(t, err)
+	m, err := r.JoinMulticast(r.ctx, u, netip.MustParseAddr(group))
+	require.NoError(t, err)
+	finish := r.start("-m", group, "-b", r.host, "-C", "10", "-S", "500")
 
-	stop := make(chan struct{})
+	// Nothing tells when mckey has joined, so Go sends until it has had enough.
+	ctx, stop := context.WithCancel(t.Context())
+	defer stop()
 	wait := cmtest.Go(func() (_ struct{}, err error) {
-		for tick := time.Tick(20 * time.Millisecond); err == nil; {
-			select {
-			case <-tick:
-				err = sender.SendTo(t.Context(), make([]byte, 500), group)
-			case <-stop:
-				return struct{}{}, nil
-			}
+		for ; err == nil; time.Sleep(20 * time.Millisecond) {
+			err = u.SendTo(ctx, make([]byte, 500), m.Addr())
 		}
 		return struct{}{}, err
 	})
-	received("data transfers complete")
-	close(stop)
-	_, err := wait()
-	require.NoError(t, err)
+	finish("data transfers complete", "return status 0")
+	stop()
+	_, err = wait()
+	require.ErrorIs(t, err, context.Canceled)
 }
