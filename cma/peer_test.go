@@ -19,6 +19,7 @@ import (
 	"github.com/purerdma/purerdma/cma"
 	"github.com/purerdma/purerdma/rc"
 	"github.com/purerdma/purerdma/test/fixture/cmtest"
+	"github.com/purerdma/purerdma/test/fixture/device"
 	"github.com/purerdma/purerdma/test/rxe"
 )
 
@@ -76,6 +77,7 @@ func TestKeepAliveSparesASlowReceiver(t *testing.T) {
 }
 
 func TestASilentHostIsNoticed(t *testing.T) {
+	device.OneKernel(t, "it boots a second guest, and waits out the retries")
 	requireLink(t)
 	peer := rxe.RequirePeer(t)
 	rxe.CheckLeaks(t)

@@ -7,6 +7,8 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/purerdma/purerdma/test/fixture/device"
 )
 
 var badHost, goodHost = netip.MustParseAddr("192.0.2.1"), netip.MustParseAddr("192.0.2.2")
@@ -69,6 +71,7 @@ func (s *simulation) dial(t *testing.T, host netip.Addr, meanwhile func()) time.
 }
 
 func TestAGoodDialerHardlyWaitsWheneverItFollowsABurstOfStalledOnes(t *testing.T) {
+	device.Pure(t)
 	for delay := time.Duration(0); delay < 11*time.Second; delay += 10*tick + delay/2 {
 		s := &simulation{endpoints: streamBacklog}
 		s.arrive(badHost, 520)
@@ -80,6 +83,7 @@ func TestAGoodDialerHardlyWaitsWheneverItFollowsABurstOfStalledOnes(t *testing.T
 }
 
 func TestAFloodFromOneHostDoesNotHoldUpAnother(t *testing.T) {
+	device.Pure(t)
 	s := &simulation{endpoints: streamBacklog}
 	flood := func() {
 		if s.now.UnixMilli()%20 == 0 {
@@ -96,6 +100,7 @@ func TestAFloodFromOneHostDoesNotHoldUpAnother(t *testing.T) {
 }
 
 func TestStalledDialersDoNotKeepTheLastEndpoints(t *testing.T) {
+	device.Pure(t)
 	s := &simulation{endpoints: 49}
 	s.arrive(badHost, 520)
 	for range 100 {
@@ -105,6 +110,7 @@ func TestStalledDialersDoNotKeepTheLastEndpoints(t *testing.T) {
 }
 
 func TestSlowDialersAreNotEvictedBeforeTheirTime(t *testing.T) {
+	device.Pure(t)
 	s := &simulation{endpoints: streamBacklog}
 	s.arrive(goodHost, 1000)
 	for range stalledAfter/tick - 1 {
@@ -117,6 +123,7 @@ func TestSlowDialersAreNotEvictedBeforeTheirTime(t *testing.T) {
 }
 
 func TestRequestsAreShedOnlyWhileNoStartSucceeds(t *testing.T) {
+	device.Pure(t)
 	s := &simulation{endpoints: streamBacklog}
 	oldest := s.arrive(badHost, 1)
 	s.arrive(badHost, 1000)
