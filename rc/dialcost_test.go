@@ -18,6 +18,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
+	"github.com/purerdma/purerdma/internal/cm/route"
 	"github.com/purerdma/purerdma/rc"
 	"github.com/purerdma/purerdma/test/fixture/cmtest"
 	"github.com/purerdma/purerdma/test/fixture/device"
@@ -30,7 +31,7 @@ import (
 var dialConfigs = map[string]*rc.Config{"default": nil, "small": smallest}
 
 // leastCost returns the least that count rises by over a Dial, its Accept and their
-// Close. Work that the clock brings about, such as a cache's expiry, only adds to some.
+// Close. Work that the clock brings about, such as a watcher's poll, only adds to some.
 func leastCost(t *testing.T, h *cmtest.Host, cfg *rc.Config, count func() uint64) uint64 {
 	least := uint64(math.MaxUint64)
 	for range 12 {
@@ -46,6 +47,9 @@ func leastCost(t *testing.T, h *cmtest.Host, cfg *rc.Config, count func() uint64
 
 // wantCosts holds a Dial to a count, first on its own and then in a run.
 func wantCosts(t *testing.T, alone, inARun uint64, count func() uint64) {
+	// Or a slow machine would ask for the routes again at every Dial.
+	defer func(usual time.Duration) { route.AnswerLifetime = usual }(route.AnswerLifetime)
+	route.AnswerLifetime = time.Hour
 	for name, cfg := range dialConfigs {
 		t.Run(name, func(t *testing.T) {
 			_, h := oneHost(t)

@@ -34,9 +34,9 @@ type network interface {
 	source(peer netip.Addr) netip.Addr
 }
 
-// answerLifetime is how long the kernel's answers are reused. No event of the device
-// tells of a new route or a VLAN's new MTU.
-const answerLifetime = 100 * time.Millisecond
+// AnswerLifetime is how long the kernel's answers are reused. No event of the device
+// tells of a new route or a VLAN's new MTU. Tests that count system calls lengthen it.
+var AnswerLifetime = 100 * time.Millisecond
 
 // kernel is the real network. It keeps its answers, so that a burst of handshakes asks once.
 type kernel struct {
@@ -55,7 +55,7 @@ type wayKey struct {
 // remembered returns the answer for key from one of k's maps, and calls ask without the lock.
 func remembered[K comparable, V any](k *kernel, answers *map[K]V, key K, ask func() V) V {
 	k.mu.Lock()
-	if time.Since(k.since) > answerLifetime {
+	if time.Since(k.since) > AnswerLifetime {
 		k.since, k.ways = time.Now(), map[wayKey]way{}
 		k.sources, k.origins = map[netip.Addr]netip.Addr{}, map[netip.Addr]sys.Origin{}
 	}
