@@ -77,14 +77,18 @@ func TestConnectionsUseNoDescriptorOrGoroutine(t *testing.T) {
 	wantAllEOF(t, accepted)
 }
 
-func TestThousandDialsAtOnceAllSucceed(t *testing.T) {
+func TestMoreDialsAtOnceThanTheQueueHoldsAllSucceed(t *testing.T) {
 	_, link := start(t)
 	device.Logic(t)
+	n := 550 // the handshake QP has 511 receives
+	if device.Full() {
+		n = 1000
+	}
 	s, client := serve(t, link, ucm.Config{}), open(t, link.Name, ucm.Config{})
 	began := time.Now()
-	dialed, _ := s.connectMany(t, client, 1000, 1000)
+	dialed, _ := s.connectMany(t, client, n, n)
 	t.Logf("%v, and %d messages repeated", time.Since(began), client.Stats().MessagesRepeated+s.Stats().MessagesRepeated)
-	assert.Equal(t, map[cr.State]int{cr.StateConnected: 1000}, s.Stats().Handshakes.Records)
+	assert.Equal(t, map[cr.State]int{cr.StateConnected: n}, s.Stats().Handshakes.Records)
 	assert.Zero(t, s.Stats().Handshakes.HandshakesFailed)
 	require.NoError(t, s.Close())
 	wantAllEOF(t, dialed)

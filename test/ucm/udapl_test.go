@@ -100,15 +100,12 @@ func TestUDAPLsProgramsInBothRoles(t *testing.T) {
 // The shim loses one message of uDAPL's. Its request is left out, which it may never repeat.
 func TestUDAPLsLostMessagesAreMadeUpFor(t *testing.T) {
 	device.OnlyRXE(t, "the shim loses the messages")
-	device.OneKernel(t, "it tests the handshake")
+	device.OnlyFull(t, "internal/exchange loses each message too")
 	p := newProvider(t)
 	device.CheckLeaks(t)
 	var running sync.WaitGroup
 	defer running.Wait()
 	for name, op := range map[string]dcm.Op{"REP": dcm.OpReply, "RTU": dcm.OpReady, "DREQ": dcm.OpDisconnect, "DREP": dcm.OpDisconnected} {
-		if !device.Full() && (op == dcm.OpDisconnect || op == dcm.OpDisconnected) {
-			continue
-		}
 		running.Go(func() {
 			t.Run(name, func(t *testing.T) {
 				r := newRig(t, p, 0)
