@@ -3,6 +3,7 @@
 package model_test
 
 import (
+	"flag"
 	"fmt"
 	"os"
 	"os/exec"
@@ -16,11 +17,14 @@ import (
 	"github.com/purerdma/purerdma/test/rxe"
 )
 
-// Each test starts a model of its own. The passes of the test matrix that are for rxe show that
-// the model also runs on the guests' kernels.
+// Each test starts a model of its own, and the native pass of the matrix runs them all. The passes
+// that are for rxe only show that the model also starts and moves data on the guests' kernels.
 func TestMain(m *testing.M) {
 	build("verify", "testdata/*.c", "-libverbs", "-lmlx5")
 	build("datpeer", "../interop/testdata/datpeer.c", "-DDAT_EXTENSIONS", "-ldat2")
+	if testenv.Device() == testenv.RXE {
+		_ = flag.Set("test.run", "PayloadsArrive") // a -run on the command line replaces it
+	}
 	if testenv.Device() == testenv.RXE || !model.Supported() {
 		rxe.Main(m)
 	}
