@@ -37,3 +37,12 @@ func TestAckTimeoutRoundsUp(t *testing.T) {
 		assert.Equal(t, want, timeoutCode(d), d)
 	}
 }
+
+func TestTheRNRTimerStaysBelowTheAckTimeout(t *testing.T) {
+	const ms = time.Millisecond
+	// 22 is 20.48 ms, 26 is 81.92 ms, 27 is 122.88 ms and 28 is 163.84 ms.
+	for timeout, want := range map[time.Duration]uint8{time.Microsecond: 12, 30 * ms: 22, 163 * ms: 26, 164 * ms: 27, 268 * ms: 28, time.Second: 32} {
+		assert.Equal(t, want, boundRNR(longestRNRTimer, timeout), timeout)
+	}
+	assert.EqualValues(t, longRNRTimer, boundRNR(longRNRTimer, time.Second))
+}

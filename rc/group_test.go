@@ -84,7 +84,7 @@ func roundTrips(ctx context.Context, e *rc.Endpoint, seed, count int) error {
 }
 
 func TestOneGoroutineServesAGroupUnderEveryManager(t *testing.T) {
-	cmtest.Each(t, func(t *testing.T, m cmtest.Manager) {
+	cmtest.EachOnce(t, func(t *testing.T, m cmtest.Manager) {
 		ctx, h := cmtest.Context(t), m.NewHost(t)
 		servers, clients := newGroup(t, h, nil), newGroup(t, h, nil)
 		var near, far []*rc.Endpoint

@@ -107,13 +107,27 @@ func (e *Endpoint) changeRNR(rnr uint8) {
 	}
 }
 
+// boundRNR keeps an RNR timer within three quarters of the ack timeout, which the peer
+// is taken to share. Some devices count a longer wait as a loss, and use up their retries.
+func boundRNR(rnr uint8, ackTimeout time.Duration) uint8 {
+	for ; rnr > shortRNRTimer; rnr-- {
+		// Two steps double the delay, and the one between adds a half.
+		steps := rnr - shortRNRTimer
+		delay := 320 * time.Microsecond << (steps / 2) * time.Duration(2+steps%2)
+		if delay <= ackTimeout/4*3 {
+			break
+		}
+	}
+	return rnr
+}
+
 // applyRNR changes the QP until it agrees with rnr. It takes the lock.
 func (e *Endpoint) applyRNR() {
 	e.q.Lane.Lock()
 	defer e.q.Lane.Unlock()
 	for settled := false; !settled && !e.ended; {
 		rnr := e.timers.rnr
-		attr := uverbs.QPAttr{State: uverbs.StateRTS, RNRTimer: rnr % longestRNRTimer}
+		attr := uverbs.QPAttr{State: uverbs.StateRTS, RNRTimer: boundRNR(rnr, e.cfg.AckTimeout) % longestRNRTimer}
 		e.q.Lane.Unlock()
 		_ = e.qp.Modify(attr, uverbs.AttrState|uverbs.AttrRNRTimer) // it fails for a QP in the error state
 		e.q.Lane.Lock()

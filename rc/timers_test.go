@@ -167,13 +167,30 @@ func TestAPeerThatDoesNotReadIsTriedLessOftenUntilItCatchesUp(t *testing.T) {
 func TestAPeerThatDoesNotReadUsesUpNoRetries(t *testing.T) {
 	device.OnlyFull(t, "it waits for ten timeouts")
 	ctx, h := oneHost(t)
+	const ms = time.Millisecond
+	type stalled struct {
+		senderTimeout, receiverTimeout time.Duration
+		messages                       int
+	}
+	// Soft-RoCE does use up retries in the cases that it is spared: see "A peer that does
+	// not read" in docs/endpoints.md.
+	cases := []stalled{{268 * ms, ms, 5}}
+	if device.OnModel() || !strings.HasPrefix(string(must(os.ReadFile("/proc/sys/kernel/osrelease"))), "6.1.") {
+		cases = append(cases, stalled{30 * ms, 30 * ms, 1}, stalled{268 * ms, 0, 1})
+	}
+	if device.OnModel() {
+		cases = append(cases, stalled{30 * ms, 0, 1})
+	}
 	var checks []func()
-	for _, pair := range [][2]time.Duration{{30, 30}, {268, 0}, {30, 0}} {
-		a, b := h.Pair(t, &rc.Config{AckTimeout: pair[0] * time.Millisecond}, &rc.Config{AckTimeout: pair[1] * time.Millisecond, UserReceives: true})
-		ticket := stall(t, ctx, a)
+	for _, c := range cases {
+		a, b := h.Pair(t, &rc.Config{AckTimeout: c.senderTimeout}, &rc.Config{AckTimeout: c.receiverTimeout, UserReceives: true})
+		ticket, err := a.Post(ctx, make([]rc.Op, c.messages)...)
+		require.NoError(t, err)
 		checks = append(checks, func() {
-			assert.NoError(t, b.PostRecv(rc.Buffer{}))
-			assert.NoError(t, a.Wait(ctx, ticket), pair)
+			for range c.messages {
+				assert.NoError(t, b.PostRecv(rc.Buffer{}))
+			}
+			assert.NoError(t, a.Wait(ctx, ticket), c)
 		})
 	}
 	time.Sleep(3 * time.Second)
