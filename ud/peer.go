@@ -176,6 +176,8 @@ func (e *Endpoint) acquire(ctx context.Context, to Addr) (p *peer, err error) {
 		}
 		t.list(p)
 		t.pending[p] = true
+	case p.silent && e.portIsDown: // a link that goes down takes its neighbours along
+		return nil, fmt.Errorf("to %v: %w", to, e.portDown())
 	case p.silent:
 		return nil, nil
 	default:

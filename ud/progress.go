@@ -106,7 +106,10 @@ func (e *Endpoint) handle(event uverbs.Event) {
 	switch event.Type {
 	case uverbs.EventPortError:
 		e.portDowns++
+		e.portIsDown = true
 		e.q.Lane.Broadcast()
+	case uverbs.EventPortActive:
+		e.portIsDown = false
 	case uverbs.EventQPFatal:
 		e.broken = true
 	case uverbs.EventPKeyChange:
