@@ -22,6 +22,12 @@ func onLink(t *testing.T, link device.Link, script string) {
 	require.NoError(t, err, string(out))
 }
 
+func onLinux61(t *testing.T) bool {
+	release, err := os.ReadFile("/proc/sys/kernel/osrelease")
+	require.NoError(t, err)
+	return bytes.HasPrefix(release, []byte("6.1."))
+}
+
 const (
 	// Without a MAC address of the neighbour's own, soft-RoCE would loop its packets back.
 	addNeighbour = "ip neigh replace $1 dev $0 lladdr 02:00:00:00:00:99"
@@ -32,19 +38,17 @@ const (
 
 func TestASendThatThisHostRefusesIsBlamedOnlyOnWhatItShows(t *testing.T) {
 	device.OnlyRXE(t, "the kernel's network refuses the packets")
-	device.OneKernel(t, "it makes a link")
+	device.OnlyFull(t, "it waits for a neighbour to fail, and test/model has the same errors")
 	device.CheckLeaks(t)
 	link := rxe.NewLink(t, nil).Link
 	dev, ctx := openBareOn(t, link), cmtest.Context(t)
-	release, err := os.ReadFile("/proc/sys/kernel/osrelease")
-	require.NoError(t, err)
 	for _, c := range []struct{ spoil, mend, want string }{
 		{"true", "true", "has carried nothing yet ("},
 		{dropOnTheWayOut, "tc qdisc del dev $0 clsact", "failed on this side"},
 		{silenceNeighbour, "ip link set $0 arp off", link.Addr.Next().String() + " does not answer"},
 		{"ip link set $0 mtu 576", "true", "has an MTU of 576"},
 	} {
-		if c.spoil == dropOnTheWayOut && bytes.HasPrefix(release, []byte("6.1.")) {
+		if c.spoil == dropOnTheWayOut && onLinux61(t) {
 			continue // that kernel never completes the send, as test/interop shows
 		}
 		onLink(t, link, addNeighbour)

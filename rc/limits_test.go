@@ -87,7 +87,6 @@ func TestBuffersBeyondTheHostsMemoryAreRefusedBeforeTheyAreAllocated(t *testing.
 
 func TestAWritableMappingOfAFileIsNeverRegisteredReadOnly(t *testing.T) {
 	device.OnlyRXE(t, "the kernel refuses it")
-	device.OnlyFull(t, "it makes a file system")
 	rxe.RequireGuest(t)
 	ctx, h := oneHost(t)
 	dir := t.TempDir()
@@ -95,8 +94,8 @@ func TestAWritableMappingOfAFileIsNeverRegisteredReadOnly(t *testing.T) {
 		out, err := exec.Command("sh", "-ec", script, dir).CombinedOutput()
 		require.NoError(t, err, string(out))
 	}
-	shell(`modprobe -a loop ext4 crc32c_generic; truncate -s 8M $0.img; mkfs.ext4 -q -O ^has_journal $0.img
-		mount -o loop $0.img $0; truncate -s 4096 $0/data`)
+	// The guest has no disk. Unlike tmpfs, ramfs is told of each first write to a page, as ext4 is.
+	shell(`mount -t ramfs none $0; truncate -s 4096 $0/data`)
 	defer shell(`umount $0`)
 	file, err := os.OpenFile(filepath.Join(dir, "data"), os.O_RDWR, 0)
 	require.NoError(t, err)
@@ -107,7 +106,7 @@ func TestAWritableMappingOfAFileIsNeverRegisteredReadOnly(t *testing.T) {
 
 	a, b := h.Pair(t, nil, nil)
 	region, err := a.Register(mapping)
-	if err != nil { // which depends on the kernel's version
+	if err != nil || !onLinux61(t) { // later kernels must refuse
 		cmtest.WantError(t, err, syscall.EFAULT, "file-backed", "tmpfs")
 		return
 	}
