@@ -33,7 +33,6 @@ const (
 	addNeighbour = "ip neigh replace $1 dev $0 lladdr 02:00:00:00:00:99"
 	// A dummy interface that asks for its neighbours never hears from one.
 	silenceNeighbour = "ip link set $0 arp on; ip neigh flush dev $0 nud all"
-	dropOnTheWayOut  = "tc qdisc add dev $0 clsact; tc filter add dev $0 egress matchall action drop"
 )
 
 func TestASendThatThisHostRefusesIsBlamedOnlyOnWhatItShows(t *testing.T) {
@@ -42,13 +41,16 @@ func TestASendThatThisHostRefusesIsBlamedOnlyOnWhatItShows(t *testing.T) {
 	device.CheckLeaks(t)
 	link := rxe.NewLink(t, nil).Link
 	dev, ctx := openBareOn(t, link), cmtest.Context(t)
-	for _, c := range []struct{ spoil, mend, want string }{
-		{"true", "true", "has carried nothing yet ("},
-		{dropOnTheWayOut, "tc qdisc del dev $0 clsact", "failed on this side"},
-		{silenceNeighbour, "ip link set $0 arp off", link.Addr.Next().String() + " does not answer"},
-		{"ip link set $0 mtu 576", "true", "has an MTU of 576"},
+	for _, c := range []struct {
+		spoil, mend, want string
+		refused           bool // by this host's IP layer
+	}{
+		{"true", "true", "has carried nothing yet (", false},
+		{"tc qdisc add dev $0 clsact; tc filter add dev $0 egress matchall action drop", "tc qdisc del dev $0 clsact", "failed on this side", true},
+		{silenceNeighbour, "ip link set $0 arp off", link.Addr.Next().String() + " does not answer", false},
+		{"ip link set $0 mtu 576", "true", "has an MTU of 576", true},
 	} {
-		if c.spoil == dropOnTheWayOut && onLinux61(t) {
+		if c.refused && onLinux61(t) {
 			continue // that kernel never completes the send, as test/interop shows
 		}
 		onLink(t, link, addNeighbour)
