@@ -42,12 +42,13 @@ func TestKVCache(t *testing.T) {
 	sums := bufio.NewScanner(output)
 	fetch := func(size int) {
 		t.Helper()
-		sum := crc32.NewIEEE()
+		sum, line := crc32.NewIEEE(), ""
 		for _, number := range rand.New(random).Perm(count)[:size] {
 			sum.Write(blocks[number*blockSize:][:blockSize])
-			fmt.Fprint(input, number, " ")
+			line += fmt.Sprint(number, " ")
 		}
-		fmt.Fprintln(input)
+		_, err := fmt.Fprintln(input, line)
+		require.NoError(t, err)
 		require.True(t, sums.Scan())
 		assert.Equal(t, fmt.Sprintf("%08x", sum.Sum32()), sums.Text())
 	}

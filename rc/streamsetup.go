@@ -100,8 +100,11 @@ func startStream(ctx context.Context, e *Endpoint, ours, theirs stream.Role) (*C
 		return e.stream, nil
 	}
 	e.Abort(err)
-	closed := make(chan error, 1) // it has nothing to add to err
-	go func() { closed <- e.Close() }()
+	closed := make(chan struct{})
+	go func() {
+		_ = e.Close() // it has nothing to add to err
+		close(closed)
+	}()
 	select {
 	case <-closed:
 	case <-ctx.Done():

@@ -108,12 +108,12 @@ func (pd *PD) NewAH(path Path) (*AH, error) {
 	}
 	ah := &AH{pd: pd}
 	err = pd.create(&ah.obj, ah, abi.ObjectAH, func() (err error) {
-		*verbs.AHOf(ah), err = d.provider.NewAH(pd.obj.handle, abi.AHAttr{
+		*verbs.AHOf(&ah.ahRef), err = d.provider.NewAH(pd.obj.handle, abi.AHAttr{
 			DGID: to.DGID, FlowLabel: to.FlowLabel, SGIDIndex: to.SGIDIndex, HopLimit: to.HopLimit,
 			TrafficClass: to.TrafficClass, DLID: to.DLID, SL: to.SL, IsGlobal: to.IsGlobal, Port: to.Port,
 			SrcPathBits: to.SrcPathBits, StaticRate: to.StaticRate,
 		})
-		ah.obj.handle = verbs.AHOf(ah).Handle
+		ah.obj.handle = verbs.AHOf(&ah.ahRef).Handle
 		return err
 	})
 	if err != nil {
@@ -127,7 +127,7 @@ func (pd *PD) NewAH(path Path) (*AH, error) {
 func (ah *AH) Close() error { return ah.obj.Close() }
 
 func (ah *AH) destroy() error {
-	if !verbs.AHOf(ah).InKernel {
+	if !verbs.AHOf(&ah.ahRef).InKernel {
 		return nil
 	}
 	return ah.obj.destroyHandle()
