@@ -3,6 +3,7 @@ package ud
 import (
 	"fmt"
 	"net/netip"
+	"time"
 
 	"github.com/purerdma/purerdma/internal/provider"
 	"github.com/purerdma/purerdma/internal/queue"
@@ -110,6 +111,10 @@ func (e *Endpoint) handle(event uverbs.Event) {
 		e.q.Lane.Broadcast()
 	case uverbs.EventPortActive:
 		e.portIsDown = false
+		// Every neighbour was silent while the link was down, which says nothing of it now.
+		for p := range e.peers.listed {
+			p.silent, p.waitUntil = false, time.Time{}
+		}
 	case uverbs.EventQPFatal:
 		e.broken = true
 	case uverbs.EventPKeyChange:
