@@ -13,6 +13,7 @@ import (
 
 	"github.com/purerdma/purerdma/cma"
 	"github.com/purerdma/purerdma/scm"
+	"github.com/purerdma/purerdma/ucm"
 	"github.com/purerdma/purerdma/uverbs"
 )
 
@@ -25,6 +26,7 @@ func TestOpenIsUnsupportedOnlyOffLittleEndian64BitLinux(t *testing.T) {
 	results := map[string]error{
 		"uverbs.Open": errorOf(uverbs.Open(device, nil)),
 		"scm.Open":    errorOf(scm.Open(device, nil)),
+		"ucm.Open":    errorOf(ucm.Open(device, nil)),
 		"cma.Open":    errorOf(cma.Open(device, nil)),
 	}
 	if !supported {
