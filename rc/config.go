@@ -5,6 +5,7 @@ import (
 	"errors"
 	"time"
 
+	"github.com/purerdma/purerdma/internal/provider"
 	"github.com/purerdma/purerdma/internal/queue"
 	"github.com/purerdma/purerdma/uverbs"
 )
@@ -50,8 +51,9 @@ type Config struct {
 	Wait uverbs.WaitMode
 	// AckTimeout is how long a packet waits for its acknowledgement, rounded
 	// up to 4.096 µs times a power of two. The seventh time in a row fails the
-	// connection; on a ConnectX, the eighth. The default is 1.07 s, which outlasts
-	// 6 s of loss, and is also how long a lost last packet delays its message.
+	// connection; on a ConnectX, the eighth. The default outlasts 6 s of loss: it
+	// is 1.07 s on a ConnectX, and 2.15 s on soft-RoCE. A lost last packet delays
+	// its message by that long.
 	AckTimeout time.Duration
 	// ProbeTimeout bounds the empty write with which a dialer proves the RDMA
 	// path. The default is 5 s, and a negative value sends no probe.
@@ -71,7 +73,7 @@ const (
 )
 
 // withDefaults checks cfg against the device and returns a completed copy.
-func (cfg *Config) withDefaults(dev uverbs.DeviceAttr, port uverbs.PortAttr) (Config, error) {
+func (cfg *Config) withDefaults(dev uverbs.DeviceAttr, port uverbs.PortAttr, quirks provider.Quirks) (Config, error) {
 	var c Config
 	if cfg != nil {
 		c = *cfg
@@ -89,6 +91,9 @@ func (cfg *Config) withDefaults(dev uverbs.DeviceAttr, port uverbs.PortAttr) (Co
 	c.ReadDepth = cmp.Or(c.ReadDepth, min(16, maxReads))
 	c.MaxParts = cmp.Or(c.MaxParts, min(8, dev.MaxSGE))
 	c.MTU = cmp.Or(c.MTU, port.ActiveMTU)
+	if quirks.Has(provider.EarlyFirstRetry) { // five whole waits must last 6 s
+		c.AckTimeout = cmp.Or(c.AckTimeout, 2*time.Second)
+	}
 	c.AckTimeout = cmp.Or(c.AckTimeout, time.Second)
 	c.ProbeTimeout = cmp.Or(c.ProbeTimeout, 5*time.Second)
 	c.Linger = cmp.Or(c.Linger, 5*time.Second)

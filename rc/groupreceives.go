@@ -20,7 +20,7 @@ const (
 	// While Group.Wait is called this often, it is left to free the buffers.
 	servedWithin = 100 * time.Millisecond
 	// leastPatience outlasts the retries of a peer with the default AckTimeout.
-	leastPatience = 10 * time.Second
+	leastPatience = 20 * time.Second
 	// copyOverhead is what a copied message counts for beyond its bytes.
 	copyOverhead = 160
 )

@@ -63,7 +63,7 @@ func (e *Endpoint) configure(cfg *Config, now time.Time) error {
 	if port.State != uverbs.PortActive {
 		return e.portDown()
 	}
-	e.cfg, err = cfg.withDefaults(e.pd.Device().Attr(), port)
+	e.cfg, err = cfg.withDefaults(e.pd.Device().Attr(), port, e.caps.Quirks)
 	return err
 }
 

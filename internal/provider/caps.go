@@ -53,6 +53,9 @@ const (
 	// LosesSharedReceive says that a QP which ends in the middle of a message may
 	// keep the receive that it took from an SRQ, with no completion.
 	LosesSharedReceive
+	// EarlyFirstRetry says that a packet's first wait for its acknowledgement may be cut
+	// short, by a timer that an earlier packet has left running.
+	EarlyFirstRetry
 )
 
 // Has reports whether q is in the set.

@@ -31,7 +31,7 @@ func startServer(peer *rxe.Peer, m cmtest.Manager) server {
 	return server{p, p.ReadLine(), p.ReadLine()}
 }
 
-// quickAck makes a lost packet cost less than the default AckTimeout's second.
+// quickAck makes a lost packet cost less than the default AckTimeout's two seconds.
 const quickAck = 100 * time.Millisecond
 
 // openWire opens this guest's end of the wire.

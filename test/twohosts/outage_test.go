@@ -3,8 +3,6 @@ package twohosts
 import (
 	"errors"
 	"io"
-	"os"
-	"strings"
 	"sync"
 	"testing"
 	"time"
@@ -58,18 +56,11 @@ func TestTheDefaultsOutlastSixSecondsOfLoss(t *testing.T) {
 	echoed.Wait()
 	require.False(t, t.Failed())
 
-	// The last try comes one AckTimeout before the failure. Linux 6.1 may cut the first
-	// wait short, and then falls short of the 6 s: see "Loss" in docs/endpoints.md.
-	const ackTimeout = 1073 * time.Millisecond
-	outlasts := 6 * time.Second
-	release, err := os.ReadFile("/proc/sys/kernel/osrelease")
-	require.NoError(t, err)
-	if strings.HasPrefix(string(release), "6.1.") {
-		outlasts = 5 * ackTimeout
-	}
+	// The last try comes one AckTimeout before the failure.
+	const ackTimeout = 2148 * time.Millisecond
 	duringOutage(func(name string, took time.Duration, err error) {
 		assert.ErrorIs(t, err, rc.ErrUnreachable, name)
-		assert.Greater(t, took, outlasts+ackTimeout, name)
+		assert.Greater(t, took, 6*time.Second+ackTimeout, name)
 	}).Wait()
 	peer.Restore()
 }
