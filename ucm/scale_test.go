@@ -62,8 +62,8 @@ func descriptors(t *testing.T) int {
 func TestConnectionsUseNoDescriptorOrGoroutine(t *testing.T) {
 	_, link := start(t)
 	n := 100
-	if device.Full() && !device.OnModel() { // the model would take many minutes
-		n = 10000
+	if !device.OnModel() { // the model would take many minutes
+		n = cmtest.Rounds(100, 500, 10000)
 	}
 	s, client := serve(t, link, ucm.Config{KeepAlive: -1}), open(t, link.Name, ucm.Config{KeepAlive: -1})
 	s.connect(t, client, s.hostPort)
