@@ -69,15 +69,17 @@ func TestSilentHostIsNoticedWithinKeepAlive(t *testing.T) {
 	require.NoError(t, err)
 	checkEcho(t, accepted)
 
+	// Soft-RoCE's default would take 15 s to use up its retries, which the outage test covers.
+	retrying := &rc.Config{AckTimeout: time.Second}
 	// This one has no TCP keepalive in time, and must notice by its own traffic.
-	busy := s.dial(t, openWire(t, peer, cmtest.SCM), echo, nil)
+	busy := s.dial(t, openWire(t, peer, cmtest.SCM), echo, retrying)
 	checkEcho(t, busy)
 
 	// rdma_cm has no socket to keep alive, and sends empty writes.
 	c, err := cma.Open(peer.Local.Name, &cma.Config{KeepAlive: keepAlive})
 	require.NoError(t, err)
 	defer c.Close()
-	byCMA := startServer(peer, cmtest.CMA).dial(t, c.Manager(), echo, nil)
+	byCMA := startServer(peer, cmtest.CMA).dial(t, c.Manager(), echo, retrying)
 	checkEcho(t, byCMA)
 
 	idle := blockedCalls{}
