@@ -7,6 +7,7 @@ import (
 	"os"
 	"slices"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -179,4 +180,18 @@ func TestADMABufIsARegionOrAGrantThatTheCPUNeverTouches(t *testing.T) {
 		require.NoError(t, errOf(from.ReadAt(got[:100], offset)))
 		wantBytes(t, got[:100], content[500:600])
 	})
+}
+
+func TestARegionIsSharedBehindAMessageThatIsResent(t *testing.T) {
+	ctx, h := oneHost(t)
+	a, b := h.Pair(t, nil, &rc.Config{UserReceives: true})
+	region, got := must(a.Register([]byte("shared"))), make([]byte, 6)
+	require.NoError(t, a.Send(ctx, nil))
+	shared := cmtest.Go(func() (*rc.Grant, error) { return a.ShareRegion(ctx, region, rc.RemoteRead) })
+	time.Sleep(200 * time.Millisecond) // the message is refused and resent every 0.64 ms
+	require.NoError(t, b.PostRecv(rc.Buffer{}))
+	grant, err := shared()
+	require.NoError(t, err)
+	require.NoError(t, b.Read(ctx, register(t, b, got), grant.Remote(), 0))
+	assert.Equal(t, "shared", string(got))
 }

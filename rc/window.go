@@ -37,7 +37,10 @@ func (e *Endpoint) ShareRegion(ctx context.Context, r *Region, access Access) (*
 	if err != nil {
 		return nil, err
 	}
-	g.key = uverbs.NextKey(g.window.RKey())
+	g.key = g.window.RKey() // which no peer has been told yet
+	if !e.caps.Quirks.Has(provider.RepeatsBind) {
+		g.key = uverbs.NextKey(g.key)
+	}
 	err = e.bind(ctx, &provider.Bind{
 		MW: &provider.MW{Type: uint8(uverbs.MWType1)}, MR: &provider.MR{Addr: r.mr.Addr(), LKey: r.mr.LKey()},
 		Length: r.mr.Len(), Access: uint32(access.verbs() &^ uverbs.AccessLocalWrite), Key: g.window.RKey(), NewKey: g.key,

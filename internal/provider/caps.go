@@ -56,6 +56,9 @@ const (
 	// EarlyFirstRetry says that a packet's first wait for its acknowledgement may be cut
 	// short, by a timer that an earlier packet has left running.
 	EarlyFirstRetry
+	// RepeatsBind says that resending a request also repeats the window binds behind
+	// it. A repeated bind fails the QP, unless it leaves the window's key as it is.
+	RepeatsBind
 )
 
 // Has reports whether q is in the set.

@@ -48,7 +48,7 @@ func (*context) Caps() provider.Caps {
 		MaxRetries: 6,       // rxe takes 7 as "for ever"
 		Quirks: provider.YieldWhileSpinning | provider.FailOnPortDown | provider.SerialCMDestroy |
 			provider.InitialNamespaceOnly | provider.VagueLocalErrors | provider.NeighborStallsQP |
-			provider.LosesSharedReceive | provider.EarlyFirstRetry,
+			provider.LosesSharedReceive | provider.EarlyFirstRetry | provider.RepeatsBind,
 	}
 }
 
