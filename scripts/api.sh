@@ -44,7 +44,7 @@ fi
 
 # The check must be able to fail: try it on a copy that lacks a constant.
 mkdir "$scratch/copy"
-find . -name '*.go' -o -name '*.s' -o -name '*.sh' -o -name go.mod -o -name go.sum | tar -c -T - | tar -x -C "$scratch/copy"
+tar -c --exclude=./.git --exclude=./bin --exclude=./dist . | tar -x -C "$scratch/copy"
 cd "$scratch/copy"
 sed -i 's/\bMaxRejectData\b/maxRejectData/g' cma/*.go
 for old in "$releases"/*.export; do
