@@ -4,6 +4,7 @@ import (
 	"runtime"
 	"sync"
 	"sync/atomic"
+	"time"
 )
 
 // laneLock is a mutex that costs one atomic instruction where sync.Mutex has two.
@@ -23,6 +24,9 @@ type laneLock struct {
 // that a watcher has met by chance soon gets quick again.
 const muTurns = 4096
 
+// yieldsBeforeSleep outlasts any post or poll, but not a command such as a CQ's resize.
+const yieldsBeforeSleep = 1000
+
 func (l *laneLock) Lock() {
 	if l.contended.Load() || !atomic.CompareAndSwapUint32(&l.held, 0, 1) {
 		l.lockMu()
@@ -35,8 +39,12 @@ func (l *laneLock) lockMu() {
 		return
 	}
 	l.contended.Store(true)
-	for !atomic.CompareAndSwapUint32(&l.held, 0, 1) {
-		runtime.Gosched()
+	for tries := 0; !atomic.CompareAndSwapUint32(&l.held, 0, 1); tries++ {
+		if tries < yieldsBeforeSleep {
+			runtime.Gosched()
+		} else {
+			time.Sleep(50 * time.Microsecond)
+		}
 	}
 	l.usesMu.Store(true)
 }

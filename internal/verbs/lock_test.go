@@ -1,10 +1,13 @@
 package verbs
 
 import (
+	"regexp"
 	"runtime"
 	"sync"
 	"testing"
+	"time"
 
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 )
 
@@ -71,4 +74,22 @@ func TestALaneLockGetsQuickAgain(t *testing.T) {
 	lock.Lock()
 	require.False(t, lock.usesMu.Load())
 	require.True(t, lock.mu.TryLock())
+}
+
+// A CQ's resize holds the lock across a command to the firmware.
+func TestAGoroutineSleepsWhileALaneLockIsHeldForLong(t *testing.T) {
+	var lock laneLock
+	var waiter sync.WaitGroup
+	lock.Lock()
+	waiter.Go(func() {
+		lock.Lock()
+		defer lock.Unlock()
+	})
+	asleep := regexp.MustCompile(`\[sleep\]:\n(.+\n)*.*lockMu`)
+	assert.Eventually(t, func() bool {
+		stacks := make([]byte, 1<<20)
+		return asleep.Match(stacks[:runtime.Stack(stacks, true)])
+	}, 10*time.Second, time.Millisecond)
+	lock.Unlock()
+	waiter.Wait()
 }
