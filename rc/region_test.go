@@ -195,3 +195,49 @@ func TestARegionIsSharedBehindAMessageThatIsResent(t *testing.T) {
 	require.NoError(t, b.Read(ctx, register(t, b, got), grant.Remote(), 0))
 	assert.Equal(t, "shared", string(got))
 }
+
+func TestClosingARegionStopsAShareThatWaitsAndLeavesTheConnectionUp(t *testing.T) {
+	device.Logic(t)
+	ctx, h := oneHost(t)
+	a, b := h.Pair(t, &rc.Config{SendDepth: 1}, &rc.Config{RecvDepth: 1})
+	region, resume := must(a.Register(make([]byte, 8))), holdUp(t, ctx, a, b)
+	shared := start(func() error { return errOf(a.ShareRegion(ctx, region, rc.RemoteRead)) })
+	cmtest.Eventually(t, "ShareRegion waits for room", func() bool { return a.Sleepers() == 1 })
+	require.NoError(t, region.Close())
+	resume()
+	cmtest.WantError(t, shared(), net.ErrClosed, "Region")
+	wantAlive(t, ctx, a, b)
+}
+
+// The device must never see the keys of a window or an MR that are free again.
+func TestClosingARegionTakesBackABindThatIsHeldUp(t *testing.T) {
+	ctx, h := oneHost(t)
+	a, b := h.Pair(t, &rc.Config{Linger: 10 * time.Millisecond}, &rc.Config{RecvDepth: 1})
+	region := must(a.Register(make([]byte, 8)))
+	holdUp(t, ctx, a, b)
+	before := a.PostedOps()
+	shared := start(func() error { return errOf(a.ShareRegion(ctx, region, rc.RemoteRead)) })
+	cmtest.Eventually(t, "the bind is posted", func() bool { return a.PostedOps() > before })
+	require.NoError(t, region.Close())
+	require.ErrorIs(t, a.Err(), rc.ErrAborted)
+	cmtest.WantError(t, shared(), net.ErrClosed, "Region")
+}
+
+func TestARegionThatClosesWhileItIsSharedBreaksNoConnection(t *testing.T) {
+	ctx, h := oneHost(t)
+	a, b := h.Pair(t, nil, nil)
+	for range cmtest.Rounds(20, 200, 2000) {
+		region := must(a.Register(make([]byte, 8)))
+		shared := start(func() (err error) {
+			for err == nil {
+				_, err = a.ShareRegion(ctx, region, rc.RemoteRead)
+			}
+			return err
+		})
+		wantAlive(t, ctx, a, b)
+		require.NoError(t, region.Close())
+		require.ErrorIs(t, shared(), net.ErrClosed)
+		require.Zero(t, h.Device().Stats().MWs)
+	}
+	wantAlive(t, ctx, a, b)
+}

@@ -14,6 +14,7 @@ import (
 type registration struct {
 	mr     *uverbs.MR
 	window *uverbs.MW // in the place of mr
+	bindID uint64     // of the request that binds window, under the owner's lock
 	// windows are those on mr, or those among which window is.
 	windows *windows
 	// owner is nil if it was made on a bare PD.

@@ -19,6 +19,8 @@ import (
 // largestWindow is what mlx5 can bind.
 const largestWindow = 1 << 31
 
+var errRegionClosed = fmt.Errorf("the Region: %w", net.ErrClosed)
+
 // ShareRegion is [Endpoint.Share] for all of a Region, whose memory is not pinned
 // a second time. The Grant has a key of its own, and is revoked when the endpoint
 // or the Region closes at the latest.
@@ -41,10 +43,13 @@ func (e *Endpoint) ShareRegion(ctx context.Context, r *Region, access Access) (*
 	if !e.caps.Quirks.Has(provider.RepeatsBind) {
 		g.key = uverbs.NextKey(g.key)
 	}
-	err = e.bind(ctx, &provider.Bind{
+	err = e.bind(ctx, g, &provider.Bind{
 		MW: &provider.MW{Type: uint8(uverbs.MWType1)}, MR: &provider.MR{Addr: r.mr.Addr(), LKey: r.mr.LKey()},
 		Length: r.mr.Len(), Access: uint32(access.verbs() &^ uverbs.AccessLocalWrite), Key: g.window.RKey(), NewKey: g.key,
 	})
+	if r.closed.Load() {
+		err = errRegionClosed
+	}
 	if err != nil {
 		return nil, opError("share", errors.Join(err, g.close()))
 	}
@@ -78,7 +83,7 @@ func (w *registration) openWindow(pd *uverbs.PD, region *registration) (err erro
 	set.mu.Lock()
 	defer set.mu.Unlock()
 	if region.closed.Load() {
-		return fmt.Errorf("the Region: %w", net.ErrClosed)
+		return errRegionClosed
 	}
 	if w.window, err = pd.NewMW(uverbs.MWType1); err != nil {
 		return err
@@ -91,6 +96,9 @@ func (w *registration) openWindow(pd *uverbs.PD, region *registration) (err erro
 }
 
 func (w *registration) closeWindow() error {
+	if e := w.owner.Load(); e != nil {
+		e.awaitBind(w)
+	}
 	err := w.window.Close()
 	if err == nil {
 		w.windows.mu.Lock()
@@ -111,13 +119,35 @@ func (set *windows) closeAll() (err error) {
 }
 
 // bind takes the lock.
-func (e *Endpoint) bind(ctx context.Context, b *provider.Bind) error {
+func (e *Endpoint) bind(ctx context.Context, g *Grant, b *provider.Bind) error {
 	e.q.Lane.Lock()
 	defer e.q.Lane.Unlock()
 	if err := e.awaitRoom(ctx, 1, 0); err != nil {
 		return err
 	}
+	if g.memory.closed.Load() {
+		return errRegionClosed
+	}
 	r := [1]provider.Send{{Op: provider.OpBindMW, Bind: b}}
 	*e.q.Sends.Enter(&r[0], provider.SGE{}) = sendNote{op: provider.OpBindMW, length: uint32(b.Length)}
+	g.bindID = r[0].ID
 	return e.postAndAwait(ctx, r[:])
+}
+
+// awaitBind returns when the device has no bind of w left, whose keys could come to
+// mean other memory once w is closed. If that takes longer than Config.Linger, it
+// ends the connection. It takes the lock.
+func (e *Endpoint) awaitBind(w *registration) {
+	e.q.Lane.Lock()
+	defer e.q.Lane.Unlock()
+	returned := func() bool { return e.sendsReturned >= w.bindID }
+	if returned() {
+		return
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), e.cfg.Linger)
+	defer cancel()
+	if e.await(ctx, nil, returned) != nil {
+		e.end(fmt.Errorf("%w: a Region was closed while ShareRegion was binding it", ErrAborted))
+		_ = e.await(context.Background(), nil, returned) // it fails only with its context
+	}
 }
