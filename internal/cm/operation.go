@@ -3,7 +3,6 @@ package cm
 import (
 	"context"
 	"net"
-	"sync/atomic"
 	"time"
 
 	"github.com/purerdma/purerdma/internal/verbs"
@@ -45,32 +44,18 @@ var noPeer verbs.Peer
 // either never starts, or undo gets what it has made. It belongs inside run.
 func offload[T any](ctx context.Context, a *adapter, peer verbs.Peer, call func() (T, error), undo func(T)) (none T, _ error) {
 	var made T
-	var settled atomic.Bool // by the result or by ctx, whichever is first
-	result := make(chan error, 1)
 	a.operations.Add(1)
-	setup.Go(peer, func() {
-		defer a.operations.Done()
-		if settled.Load() {
-			return
-		}
-		var err error
+	if err := setup.Await(ctx, peer, func() (err error) {
 		made, err = call()
-		if !settled.Swap(true) {
-			result <- err
-		} else if err == nil {
+		return err
+	}, func(err error) {
+		if err == nil {
 			undo(made)
 		}
-	})
-	select {
-	case err := <-result:
-		return made, err
-	case <-ctx.Done():
-		if !settled.Swap(true) {
-			return none, ctx.Err()
-		}
-		err := <-result
-		return made, err
+	}, a.operations.Done); err != nil {
+		return none, err
 	}
+	return made, nil
 }
 
 // cleanUp runs free, which undoes a failed operation, as [AwaitCleanUp] says. It

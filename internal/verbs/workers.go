@@ -75,9 +75,15 @@ func (w *Pool) Go(peer Peer, call func()) {
 // Then call either never starts, or is followed on the worker by undo, which may
 // be nil, with call's error.
 func (w *Pool) Do(ctx context.Context, peer Peer, call func() error, undo func(error)) error {
+	return w.Await(ctx, peer, call, undo, func() {})
+}
+
+// Await is Do that ends with last on the worker, whether call has run or not.
+func (w *Pool) Await(ctx context.Context, peer Peer, call func() error, undo func(error), last func()) error {
 	var settled atomic.Bool // by the result or by ctx, whichever is first
 	result := make(chan error, 1)
 	w.Go(peer, func() {
+		defer last()
 		if settled.Load() {
 			return
 		}
