@@ -173,8 +173,13 @@ func (h *handshake) Resolve(local cm.Offer) (cm.Remote, error) {
 	return cm.Remote{
 		Path: pathOf(&rtr.Path), QPN: rtr.DestQPN, MTU: mtu, ReadDepth: int(rts.MaxRdAtomic),
 		SendPSN: rts.SQPSN, RecvPSN: rtr.RQPSN, PKeyIndex: initial.PKeyIndex, KeepAlive: h.t.Config.KeepAlive,
+		PathTimeout: pathTimeout(rts.Timeout),
 	}, err
 }
+
+// pathTimeout decodes the kernel's ack timeout for a path. A listener's comes from the
+// dialer's request, so it is capped at 17 s.
+func pathTimeout(code uint8) time.Duration { return 4096 * time.Nanosecond << min(code, 22) }
 
 // command runs commands that follow a step of the peer's.
 func (h *handshake) command(commands func(*abi.CM, abi.CMID) error) error {

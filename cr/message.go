@@ -9,11 +9,11 @@ import (
 // Values that the protocol fixes.
 const (
 	// MaxPrivateData is the most private data, in bytes, that a request, a
-	// reply or a rejection carries.
+	// reply or a rejection carries: 68.
 	MaxPrivateData = dcm.MaxPrivateData
-	// UDQKey is the Q_Key of both sides' UD queue pairs.
+	// UDQKey is the Q_Key of both sides' UD queue pairs: 0x78654321.
 	UDQKey = dcm.UDQKey
-	// StartPSN is both sides' first packet sequence number.
+	// StartPSN is both sides' first packet sequence number: 1.
 	StartPSN = dcm.StartPSN
 )
 

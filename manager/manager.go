@@ -13,6 +13,9 @@
 // Each method is that of the same name in the manager's package, which documents
 // it. The managers differ in the form of an address, and in how much private data
 // they carry and whether they pad it.
+//
+// Methods may be added to the interfaces, so a type outside this module can
+// implement one only by embedding it.
 package manager
 
 import (
@@ -28,8 +31,7 @@ import (
 	"github.com/purerdma/purerdma/uverbs"
 )
 
-// Adapter is an open device port under any manager. Methods may be added, so a
-// type outside this module can implement it only by embedding it.
+// Adapter is an open device port under any manager.
 type Adapter interface {
 	Dial(ctx context.Context, address string, privateData []byte, cfg *rc.Config) (*rc.Endpoint, error)
 	DialPrepared(ctx context.Context, p *rc.Prepared, address string, privateData []byte) (*rc.Endpoint, error)
@@ -58,6 +60,8 @@ type Listener interface {
 	Next(ctx context.Context) (Request, error)
 	Addr() net.Addr
 	Close() error
+
+	sealed
 }
 
 // Request is a dialer that waits for one answer.
@@ -69,6 +73,8 @@ type Request interface {
 	AcceptPrepared(ctx context.Context, p *rc.Prepared, privateData []byte) (*rc.Endpoint, error)
 	AcceptUD(ctx context.Context, u *ud.Endpoint, privateData []byte) (*ud.Peer, error)
 	Reject(privateData []byte) error
+
+	sealed
 }
 
 // Stats holds an adapter's live counts, and totals that outlive its connections.
@@ -105,7 +111,7 @@ type Connection struct {
 	Port, GIDIndex int
 	RemoteGID      netip.Addr
 	RemoteLID      uint16
-	MTU            int
+	MTU            uverbs.MTU
 	QPN, RemoteQPN uint32
 
 	Stats rc.Stats
@@ -114,9 +120,9 @@ type Connection struct {
 // State is where a [Connection] stands.
 type State string
 
-// In any state but Open, a connection only waits for its Close.
+// In any state but StateOpen, a connection only waits for its Close.
 const (
-	Open         State = "open"
-	Disconnected State = "disconnected"
-	Failed       State = "failed"
+	StateOpen         State = "open"
+	StateDisconnected State = "disconnected"
+	StateFailed       State = "failed"
 )

@@ -234,6 +234,9 @@ func (e *Endpoint) linger() {
 		e.stream.closing()
 	}
 	e.up, e.closing = false, true
+	if e.member != nil {
+		e.member.discardMessages()
+	}
 	e.changed()
 	settled := func() bool { return e.ended || e.disconnectErr != nil || e.q.Sends.Idle() }
 	if !settled() && e.cfg.Linger > 0 {

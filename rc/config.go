@@ -52,8 +52,8 @@ type Config struct {
 	// AckTimeout is how long a packet waits for its acknowledgement, rounded
 	// up to 4.096 µs times a power of two. The seventh time in a row fails the
 	// connection; on a ConnectX, the eighth. The default outlasts 6 s of loss: it
-	// is 1.07 s on a ConnectX, and 2.15 s on soft-RoCE. A lost last packet delays
-	// its message by that long.
+	// is 1.07 s on a ConnectX, and 2.15 s on soft-RoCE, or under cma the path's if
+	// that is longer. A lost last packet delays its message by that long.
 	AckTimeout time.Duration
 	// ProbeTimeout bounds the empty write with which a dialer proves the RDMA
 	// path. The default is 5 s, and a negative value sends no probe.
@@ -63,6 +63,8 @@ type Config struct {
 	Linger time.Duration
 	// TrafficClass is the IP traffic class of the packets: DSCP and ECN.
 	TrafficClass uint8
+
+	defaultAckTimeout bool
 }
 
 const (
@@ -91,6 +93,7 @@ func (cfg *Config) withDefaults(dev uverbs.DeviceAttr, port uverbs.PortAttr, qui
 	c.ReadDepth = cmp.Or(c.ReadDepth, min(16, maxReads))
 	c.MaxParts = cmp.Or(c.MaxParts, min(8, dev.MaxSGE))
 	c.MTU = cmp.Or(c.MTU, port.ActiveMTU)
+	c.defaultAckTimeout = c.AckTimeout == 0
 	if quirks.Has(provider.EarlyFirstRetry) { // five whole waits must last 6 s
 		c.AckTimeout = cmp.Or(c.AckTimeout, 2*time.Second)
 	}
@@ -119,6 +122,14 @@ func (cfg *Config) qpCaps(inline int) uverbs.QPCaps {
 		caps.RecvSGEs = cfg.MaxParts
 	}
 	return caps
+}
+
+// ackTimeout returns the timeout on a path that needs least.
+func (cfg *Config) ackTimeout(least time.Duration) time.Duration {
+	if cfg.defaultAckTimeout {
+		return max(cfg.AckTimeout, least)
+	}
+	return cfg.AckTimeout
 }
 
 // timeoutCode returns the least n for which 4.096 µs << n reaches d.

@@ -23,7 +23,7 @@ var (
 	// cancelled, which broke the connection, or that [Endpoint.Abort] was called.
 	ErrAborted = errors.New("connection aborted")
 	// ErrOverrun means that a member of a [Group] had more unread messages than
-	// [GroupConfig.Backlog] allows. They can still be received.
+	// [GroupConfig.MaxUnread] allows. They can still be received.
 	ErrOverrun = errors.New("too many unread messages")
 	// ErrRange means that an offset or length lies outside a Buffer or Remote.
 	ErrRange = errors.New("out of range")

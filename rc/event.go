@@ -12,12 +12,12 @@ import (
 	"github.com/purerdma/purerdma/uverbs"
 )
 
-// EventKind says what an [Event] tells of.
-type EventKind uint8
+// EventType says what an [Event] tells of.
+type EventType uint8
 
 const (
 	// EventMessage is a message, which Recv then does not get.
-	EventMessage EventKind = iota + 1
+	EventMessage EventType = iota + 1
 	// EventOperation is the end of an operation from [Op.WithTag]. Its buffer is the
 	// caller's again.
 	EventOperation
@@ -29,17 +29,17 @@ const (
 )
 
 // String returns "message", "operation", "room" or "end".
-func (k EventKind) String() string {
-	if k < EventMessage || k > EventEnd {
-		return fmt.Sprintf("EventKind(%d)", uint8(k))
+func (t EventType) String() string {
+	if t < EventMessage || t > EventEnd {
+		return fmt.Sprintf("EventType(%d)", uint8(t))
 	}
-	return [...]string{"message", "operation", "room", "end"}[k-EventMessage]
+	return [...]string{"message", "operation", "room", "end"}[t-EventMessage]
 }
 
 // Event is something that has happened to a member of a [Group].
 type Event struct {
 	_        [0]func()
-	Kind     EventKind
+	Type     EventType
 	Endpoint *Endpoint
 	// Message and Data are an EventMessage's. Data lies in the group's buffer, and is
 	// the caller's only until the next call of Wait.
@@ -150,7 +150,7 @@ func (m *member) announce() {
 }
 
 // nextEvent returns zero if there is none.
-func (m *member) nextEvent() EventKind {
+func (m *member) nextEvent() EventType {
 	e := m.e
 	hasTags, hasMessages := m.told < len(m.tags), e.q.Receives.Ready()
 	switch {
@@ -167,8 +167,8 @@ func (m *member) nextEvent() EventKind {
 	return 0
 }
 
-func (m *member) tell(kind EventKind, event *Event) {
-	*event = Event{Kind: kind, Endpoint: m.e}
+func (m *member) tell(kind EventType, event *Event) {
+	*event = Event{Type: kind, Endpoint: m.e}
 	switch kind {
 	case EventMessage:
 		b := m.take()

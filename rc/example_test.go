@@ -149,7 +149,7 @@ func ExampleGroup() {
 	// One goroutine serves every client.
 	for events := make([]rc.Event, 64); ; {
 		for _, event := range events[:must(group.Wait(ctx, events))] {
-			switch event.Kind {
+			switch event.Type {
 			case rc.EventMessage:
 				fmt.Printf("%s, ", event.Data)
 				if sent, _ := event.Endpoint.TrySend(event.Data); !sent {

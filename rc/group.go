@@ -37,10 +37,10 @@ type GroupConfig struct {
 	// SendDepth is how many operations the members together can have in flight,
 	// beyond one each. The default is 4096.
 	SendDepth int
-	// Backlog is how many bytes of unread messages a member may have in ordinary
+	// MaxUnread is how many bytes of unread messages a member may have in ordinary
 	// memory, where they are moved when the buffers run out. Beyond that it fails
 	// with [ErrOverrun]. The default is 64 MiB.
-	Backlog int
+	MaxUnread int
 
 	// Wait is how [Group.Wait] waits, and the default of the members' [Config.Wait].
 	Wait uverbs.WaitMode
@@ -53,14 +53,14 @@ func (cfg *GroupConfig) withDefaults(dev uverbs.DeviceAttr) (GroupConfig, error)
 	c.SendBuffers = cmp.Or(c.SendBuffers, 128)
 	c.MaxMembers = cmp.Or(c.MaxMembers, 10240)
 	c.SendDepth = cmp.Or(c.SendDepth, 4096)
-	c.Backlog = cmp.Or(c.Backlog, 64<<20)
+	c.MaxUnread = cmp.Or(c.MaxUnread, 64<<20)
 	err := errors.Join(
 		queue.InRange("MaxMessage", c.MaxMessage, 1, largestMessage),
 		queue.InRange("RecvBuffers", c.RecvBuffers, lowShare, dev.MaxSRQDepth),
 		queue.InRange("SendBuffers", c.SendBuffers, 1, dev.MaxCQSize),
 		queue.InRange("MaxMembers", c.MaxMembers, 1, dev.MaxCQSize),
 		queue.InRange("SendDepth", c.SendDepth, 1, dev.MaxCQSize),
-		queue.InRange("Backlog", c.Backlog, 1, largestMessage),
+		queue.InRange("MaxUnread", c.MaxUnread, 1, largestMessage),
 		queue.InRange("Wait", c.Wait, uverbs.WaitAuto, uverbs.WaitSleep),
 	)
 	if err == nil {

@@ -34,11 +34,11 @@ func newGroupOn(t testing.TB, pd *uverbs.PD, cfg *rc.GroupConfig) *rc.Group {
 // in is the configuration of a member, whose Close does not wait for a stalled peer.
 func in(g *rc.Group) *rc.Config { return &rc.Config{Group: g, Linger: -1} }
 
-func nextEvent(t testing.TB, ctx context.Context, g *rc.Group, kind rc.EventKind, of *rc.Endpoint) rc.Event {
+func nextEvent(t testing.TB, ctx context.Context, g *rc.Group, kind rc.EventType, of *rc.Endpoint) rc.Event {
 	t.Helper()
 	var events [1]rc.Event
 	require.NoError(t, errOf(g.Wait(ctx, events[:])))
-	require.Equal(t, kind, events[0].Kind, events[0].Err)
+	require.Equal(t, kind, events[0].Type, events[0].Err)
 	require.True(t, of == events[0].Endpoint, "the event is another endpoint's")
 	return events[0]
 }
@@ -55,7 +55,7 @@ func serveEchoes(t testing.TB, ctx context.Context, g *rc.Group) (stop func()) {
 		for events := make([]rc.Event, 64); ; {
 			n, err := g.Wait(ctx, events)
 			for _, event := range events[:n] {
-				if event.Kind == rc.EventMessage && err == nil {
+				if event.Type == rc.EventMessage && err == nil {
 					err = event.Endpoint.Send(ctx, event.Data)
 				}
 			}
@@ -272,7 +272,7 @@ func TestAGroupRefusesWhatItCannotDo(t *testing.T) {
 	device.Logic(t)
 	dev := openBare(t)
 	for field, cfg := range map[string]rc.GroupConfig{
-		"MaxMessage": {MaxMessage: -1}, "RecvBuffers": {RecvBuffers: 15}, "SendBuffers": {SendBuffers: -1}, "Backlog": {Backlog: -1},
+		"MaxMessage": {MaxMessage: -1}, "RecvBuffers": {RecvBuffers: 15}, "SendBuffers": {SendBuffers: -1}, "MaxUnread": {MaxUnread: -1},
 		"MaxMembers": {MaxMembers: 1 << 30}, "SendDepth": {SendDepth: -1}, "Wait": {Wait: 9}, "too much to pin": {MaxMessage: 1 << 30},
 		"RecvBuffers + MaxMembers + SendDepth": {MaxMembers: dev.pd.Device().Attr().MaxCQSize},
 	} {

@@ -119,6 +119,8 @@ func (g *Group) completeReceive(m *member, c *provider.Completion) {
 	case c.Status != provider.StatusSuccess:
 		m.e.recordFailure(c)
 		g.recycle(b)
+	case m.e.closing:
+		g.recycle(b)
 	default:
 		b.message = newMessage(c.Length, c.Imm, c.Flags&provider.HasImm != 0, c.Op == provider.CompletedRecvWrite)
 		if m.pooled.Len() == 0 {
@@ -157,6 +159,14 @@ func (m *member) take() *buffer {
 		}
 	}
 	return b
+}
+
+// discardMessages is for a member that nobody can read any more.
+func (m *member) discardMessages() {
+	for m.oldest() != nil {
+		m.g.recycle(m.take())
+	}
+	m.g.postReceives()
 }
 
 // receive copies the next message to p.
@@ -225,9 +235,9 @@ func (m *member) copyOut() {
 		g.recycle(b)
 	}
 	g.receives.holders.Remove(&m.holding)
-	if m.backlog > g.cfg.Backlog {
-		m.e.end(fmt.Errorf("%w: %d from %v take %d bytes, and GroupConfig.Backlog is %d",
-			ErrOverrun, m.copied.Len(), m.e.peer.RemoteAddr, m.backlog, g.cfg.Backlog))
+	if m.backlog > g.cfg.MaxUnread {
+		m.e.end(fmt.Errorf("%w: %d from %v take %d bytes, and GroupConfig.MaxUnread is %d",
+			ErrOverrun, m.copied.Len(), m.e.peer.RemoteAddr, m.backlog, g.cfg.MaxUnread))
 	}
 }
 

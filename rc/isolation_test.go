@@ -5,6 +5,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"net"
 	"slices"
 	"strconv"
 	"syscall"
@@ -104,16 +105,16 @@ func TestAFloodDoesNotKeepWaitFromTheOtherMembers(t *testing.T) {
 	_ = flooder.Close() // the rest of the flood is lost
 }
 
-func TestAMemberBeyondItsBacklogFailsAloneAndKeepsItsMessages(t *testing.T) {
+func TestAMemberBeyondMaxUnreadFailsAloneAndKeepsItsMessages(t *testing.T) {
 	device.Logic(t)
 	ctx, h := oneHost(t)
-	g := newGroup(t, h, &rc.GroupConfig{RecvBuffers: 16, Backlog: 100_000})
+	g := newGroup(t, h, &rc.GroupConfig{RecvBuffers: 16, MaxUnread: 100_000})
 	flooder, unread := h.Pair(t, nil, in(g))
 	a, b := h.Pair(t, in(g), in(g))
 	blocked := start(func() error { return errOf(b.Recv(ctx, nil)) })
 	stop := flood(ctx, flooder, 4096)
 	awaitClosed(t, ctx, unread.Done())
-	cmtest.WantError(t, unread.Err(), rc.ErrOverrun, "Backlog is 100000")
+	cmtest.WantError(t, unread.Err(), rc.ErrOverrun, "MaxUnread is 100000")
 	awaitClosed(t, ctx, flooder.Done())
 	require.Error(t, errOf(stop()))
 	_ = flooder.Close() // its Send may not have seen the failure
@@ -266,4 +267,20 @@ func TestTwoThousandMembersFitTheUsualMemlockLimit(t *testing.T) {
 	t.Log(2*pairs, "endpoints are connected")
 	t.Log("pinned bytes:", process.ReadLine())
 	assert.Zero(t, process.Wait())
+}
+
+func TestAMemberThatLingersInCloseHoldsNoBuffer(t *testing.T) {
+	device.Logic(t)
+	ctx, h := oneHost(t)
+	g := newGroup(t, h, &rc.GroupConfig{RecvBuffers: 31})
+	member, peer := h.Pair(t, &rc.Config{Group: g, Linger: cmtest.Patience}, &rc.Config{RecvDepth: 1})
+	resume := holdUp(t, ctx, member, peer)
+	require.NoError(t, postAndWait(ctx, peer, make([]rc.Op, 5)...))
+	closed := start(member.Close)
+	cmtest.Eventually(t, "Close has begun", func() bool { return errors.Is(member.Flush(cancelled()), net.ErrClosed) })
+	assert.Equal(t, 31, g.Posted(), "with messages from before Close")
+	require.NoError(t, postAndWait(ctx, peer, make([]rc.Op, 5)...))
+	assert.Equal(t, 31, g.Posted(), "with later messages")
+	resume()
+	require.NoError(t, closed())
 }

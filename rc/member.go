@@ -125,10 +125,6 @@ func (m *member) free() (err error) {
 		err = e.qp.Close()
 	}
 	g.lane.Lock()
-	for m.oldest() != nil {
-		g.recycle(m.take())
-	}
-	g.postReceives()
 	g.events.ready.Remove(&m.ready)
 	g.sends.waiting.Remove(&m.waiting)
 	m.tags, m.told = nil, 0

@@ -182,6 +182,9 @@ type Peer struct {
 	ReadDepth int
 	// SendPSN is our first packet's sequence number, and RecvPSN the peer's.
 	SendPSN, RecvPSN uint32
+	// PathTimeout is the ack timeout that the path needs, if that is known. It can
+	// lengthen the default of [Config.AckTimeout].
+	PathTimeout time.Duration
 	// KeepAlive, if positive, is how often the endpoint sends an empty write while
 	// it has nothing in flight. It is for a connection manager that would not
 	// notice that the peer's host is gone.
@@ -253,7 +256,7 @@ func (e *Endpoint) connect(peer Peer) error {
 		State: uverbs.StateRTR, Path: peer.Path, MTU: peer.MTU, DestQPN: peer.QPN,
 		RecvPSN: peer.RecvPSN, ReadsIn: readsIn, RNRTimer: shortRNRTimer,
 		SendPSN: peer.SendPSN, ReadsOut: peer.ReadDepth, RNRRetries: rnrRetries,
-		Timeout: timeoutCode(e.cfg.AckTimeout), Retries: e.caps.MaxRetries,
+		Timeout: timeoutCode(e.cfg.ackTimeout(peer.PathTimeout)), Retries: e.caps.MaxRetries,
 	}
 	mask := uverbs.AttrState | uverbs.AttrPath | uverbs.AttrMTU | uverbs.AttrDestQPN | uverbs.AttrRecvPSN | uverbs.AttrReadsIn | uverbs.AttrRNRTimer
 	if peer.PKeyIndex != 0 {

@@ -88,6 +88,22 @@ func TestAnUnansweredKeepAliveLosesThePeer(t *testing.T) {
 	}
 }
 
+func TestAPathLengthensOnlyTheDefaultAckTimeout(t *testing.T) {
+	device.Logic(t)
+	dev := openBareOn(t, device.Require(t))
+	code := func(own, path time.Duration) uint8 {
+		p := dev.prepare(t, &rc.Config{AckTimeout: own})
+		peer := dev.peer(p)
+		peer.PathTimeout = path
+		e := must(p.Connect(peer))
+		defer e.Close()
+		return must(e.QueryQP()).Timeout
+	}
+	assert.EqualValues(t, 21, code(0, 8*time.Second))
+	assert.Equal(t, code(0, 0), code(0, time.Millisecond))
+	assert.EqualValues(t, 18, code(time.Second, 8*time.Second))
+}
+
 func TestTheDefaultsOutlastSixSecondsOfLoss(t *testing.T) {
 	ctx, h := oneHost(t)
 	a, b := h.Pair(t, nil, nil)

@@ -28,7 +28,7 @@ func TestFiguresOutliveConnectionsAndDevices(t *testing.T) {
 
 	sent := map[string]uint64{} // by the peer's address
 	for _, c := range Connections() {
-		assert.Equal(t, manager.Open, c.State)
+		assert.Equal(t, manager.StateOpen, c.State)
 		assert.Equal(t, device.Require(t).Name, c.Device)
 		sent[c.Remote] = c.Stats.BytesSent
 	}
@@ -76,7 +76,7 @@ func TestKilledServerIsNoticedLoggedAndCountedOnce(t *testing.T) {
 	cmtest.Eventually(t, "it is logged with no call", func() bool { return len(book.AtLeast(slog.LevelInfo)) > 0 })
 	assert.Error(t, poolCheck(c))
 	assert.ErrorIs(t, errOf(c.Read(make([]byte, 1))), syscall.ECONNRESET)
-	assert.Equal(t, manager.Failed, Connections()[0].State)
+	assert.Equal(t, manager.StateFailed, Connections()[0].State)
 	_ = c.Close() // it may report the failure
 	lines := book.AtLeast(slog.LevelInfo)
 	require.Len(t, lines, 1)

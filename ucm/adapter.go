@@ -148,13 +148,14 @@ func (a *Adapter) DialUD(ctx context.Context, u *ud.Endpoint, address string, pr
 // Stats holds an adapter's live counts. Its Objects include the handshake QP, with
 // one CQ, one MR, and an AH for each host that it has sent to.
 type Stats struct {
+	_ [0]func()
 	manager.Stats
-	// MessagesDropped counts datagrams for the handshake QP that were malformed, were
-	// for no connection of their sender's, or were requests beyond
+	// HandshakeMessagesDropped counts datagrams for the handshake QP that were malformed,
+	// were for no connection of their sender's, or were requests beyond
 	// [Config.MaxPending]. The device does not tell of those that found its queue full.
-	MessagesDropped uint64
-	// MessagesRepeated counts the handshake messages that were sent again.
-	MessagesRepeated uint64
+	HandshakeMessagesDropped uint64
+	// HandshakeMessagesRepeated counts the handshake messages that were sent again.
+	HandshakeMessagesRepeated uint64
 	// QueriesDropped counts datagrams for the listeners' UDP ports that were no look-up.
 	QueriesDropped uint64
 	// TimeWait counts the ended handshakes that are remembered, so that a late copy
@@ -166,7 +167,7 @@ type Stats struct {
 func (a *Adapter) Stats() Stats {
 	s := a.transport.stats()
 	return Stats{
-		Stats: a.core.Stats(), MessagesDropped: s.Dropped, MessagesRepeated: s.Repeated,
+		Stats: a.core.Stats(), HandshakeMessagesDropped: s.Dropped, HandshakeMessagesRepeated: s.Repeated,
 		QueriesDropped: a.transport.badQueries.Load(), TimeWait: s.Remembered,
 	}
 }

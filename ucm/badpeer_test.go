@@ -110,7 +110,7 @@ func TestAnotherQPCannotEndAConnection(t *testing.T) {
 	forged.From.HandshakeQPN = stranger.LocalAddr().QPN()
 	stranger.send(s.addr, forged)
 	stranger.await(dcm.OpDisconnected)
-	assert.EqualValues(t, 2, s.Stats().MessagesDropped)
+	assert.EqualValues(t, 2, s.Stats().HandshakeMessagesDropped)
 	peer.send(s.addr, answerTo(reply, dcm.OpDisconnect))
 	assert.Equal(t, io.EOF, errOf(ep.Recv(ctx, nil)))
 }
@@ -143,7 +143,7 @@ func TestBadDatagramsAreDroppedAndCounted(t *testing.T) {
 		peer.sendBytes(s.addr, b)
 	}
 	peer.sync(s.addr)
-	assert.EqualValues(t, len(bad), s.Stats().MessagesDropped)
+	assert.EqualValues(t, len(bad), s.Stats().HandshakeMessagesDropped)
 	assert.Empty(t, s.Stats().Handshakes.Records)
 	s.connect(t, open(t, link.Name, ucm.Config{}), s.literal)
 }
@@ -179,7 +179,7 @@ func TestGoodClientConnectsDuringAFlood(t *testing.T) {
 	}
 	stats := s.Stats()
 	assert.Equal(t, map[cr.State]int{cr.StateAcceptingData: limit}, stats.Handshakes.Records)
-	assert.EqualValues(t, flood-limit, stats.MessagesDropped)
+	assert.EqualValues(t, flood-limit, stats.HandshakeMessagesDropped)
 	assert.Equal(t, 1, stats.Objects.QPs)
 
 	flooding, stop := context.WithCancel(ctx)

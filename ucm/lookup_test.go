@@ -99,7 +99,7 @@ func TestRequestOutlivesItsListenersUDPPort(t *testing.T) {
 	req, dialed := s.request(t, client, s.hostPort, nil)
 	require.NoError(t, s.listener.Close())
 	// By the third repetition the dialer has found the port closed twice.
-	cmtest.Eventually(t, "the request is repeated", func() bool { return client.Stats().MessagesRepeated >= 3 })
+	cmtest.Eventually(t, "the request is repeated", func() bool { return client.Stats().HandshakeMessagesRepeated >= 3 })
 	require.NoError(t, errOf(req.Accept(ctx, nil, nil)))
 	assert.NoError(t, errOf(dialed()))
 }

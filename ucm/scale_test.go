@@ -87,7 +87,7 @@ func TestMoreDialsAtOnceThanTheQueueHoldsAllSucceed(t *testing.T) {
 	s, client := serve(t, link, ucm.Config{}), open(t, link.Name, ucm.Config{})
 	began := time.Now()
 	dialed, _ := s.connectMany(t, client, n, n)
-	t.Logf("%v, and %d messages repeated", time.Since(began), client.Stats().MessagesRepeated+s.Stats().MessagesRepeated)
+	t.Logf("%v, and %d messages repeated", time.Since(began), client.Stats().HandshakeMessagesRepeated+s.Stats().HandshakeMessagesRepeated)
 	assert.Equal(t, map[cr.State]int{cr.StateConnected: n}, s.Stats().Handshakes.Records)
 	assert.Zero(t, s.Stats().Handshakes.HandshakesFailed)
 	require.NoError(t, s.Close())
@@ -103,5 +103,5 @@ func TestConnectionsSurviveTheLossOfHandshakeMessages(t *testing.T) {
 	assert.Equal(t, map[cr.State]int{cr.StateConnected: 50}, s.Stats().Handshakes.Records)
 	require.NoError(t, client.Close())
 	wantAllEOF(t, accepted)
-	assert.NotZero(t, client.Stats().MessagesRepeated)
+	assert.NotZero(t, client.Stats().HandshakeMessagesRepeated)
 }

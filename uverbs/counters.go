@@ -16,10 +16,10 @@ type Counters struct {
 	_ [0]func()
 	// Port holds InfiniBand's standard ones, such as "port_rcv_errors". They come
 	// from sysfs, and are missing outside the initial network namespace.
-	Port map[string]uint64 `json:"port,omitempty"`
+	Port map[string]uint64
 	// Hardware holds the driver's, which `rdma statistic` shows. They come from
 	// RDMA netlink, or else from sysfs.
-	Hardware map[string]uint64 `json:"hardware,omitempty"`
+	Hardware map[string]uint64
 }
 
 // Counters reads a port's counters. A set that the driver lacks is empty.

@@ -75,7 +75,7 @@ func serve(adapter *scm.Adapter, address string, file *os.File) {
 			return
 		}
 		for _, event := range events[:must(n, err)] {
-			if event.Kind == rc.EventEnd {
+			if event.Type == rc.EventEnd {
 				fmt.Println("a client left:", errors.Join(event.Err, event.Endpoint.Close()))
 			}
 		}

@@ -214,7 +214,9 @@ type CMQPAttr struct {
 	PKeyIndex             uint16
 	_                     [4]byte
 	MaxRdAtomic           uint8
-	_                     [13]byte
+	_                     [3]byte
+	Timeout               uint8
+	_                     [9]byte
 }
 
 const afInet, afInet6 = 2, 10 // Linux's address families

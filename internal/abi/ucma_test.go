@@ -27,7 +27,7 @@ func TestCMStructsMatchTheKernel(t *testing.T) {
 		abitest.Struct[cmRejectReq]("rdma_ucm_reject", "id Len=private_data_len Data=private_data"),
 		abitest.Struct[CMEvent]("rdma_ucm_event_resp", "Key=uid id Type=event status UD=param.ud"),
 		abitest.Struct[CMRoute]("rdma_ucm_query_route_resp", "node_guid Local=src_addr Remote=dst_addr Port=port_num DeviceIndex=ibdev_index"),
-		abitest.Struct[CMQPAttr]("ib_uverbs_qp_attr", "path_mtu rq_psn sq_psn DestQPN=dest_qp_num Path=ah_attr pkey_index max_rd_atomic"),
+		abitest.Struct[CMQPAttr]("ib_uverbs_qp_attr", "path_mtu rq_psn sq_psn DestQPN=dest_qp_num Path=ah_attr pkey_index max_rd_atomic timeout"),
 		abitest.Struct[Sockaddr]("sockaddr_in6", "Family=sin6_family Port=sin6_port IPv4=sin6_flowinfo IPv6=sin6_addr Scope=sin6_scope_id"),
 
 		abitest.Const(cmCreateID, "RDMA_USER_CM_CMD_CREATE_ID"),

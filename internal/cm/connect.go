@@ -154,7 +154,7 @@ func (a *adapter) moveToRTS(h *connection, p *rc.Prepared, remote Remote) (ep *r
 	defer close(owned)
 	peer := rc.Peer{
 		Path: remote.Path, PKeyIndex: remote.PKeyIndex, QPN: remote.QPN, MTU: remote.MTU, ReadDepth: remote.ReadDepth,
-		SendPSN: remote.SendPSN, RecvPSN: remote.RecvPSN,
+		SendPSN: remote.SendPSN, RecvPSN: remote.RecvPSN, PathTimeout: remote.PathTimeout,
 		KeepAlive: remote.KeepAlive, KeepAliveTimeout: remote.KeepAliveTimeout, Established: h.Record().Established,
 		PrivateData: h.PrivateData(), LocalAddr: h.LocalAddr(), RemoteAddr: h.RemoteAddr(),
 		OnEnd:     h.End,

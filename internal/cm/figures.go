@@ -108,19 +108,19 @@ func (a *adapter) Connections() []manager.Connection {
 	for ep, c := range open {
 		info := ep.Info()
 		entry := manager.Connection{
-			Local: ep.LocalAddr().String(), Remote: ep.RemoteAddr().String(), Age: now.Sub(c.since), State: manager.Open,
+			Local: ep.LocalAddr().String(), Remote: ep.RemoteAddr().String(), Age: now.Sub(c.since), State: manager.StateOpen,
 			Device: a.host.Device.Name(), Port: a.host.Port, GIDIndex: info.Path.GIDIndex, RemoteLID: info.Path.LID,
-			MTU: int(info.MTU), QPN: info.QPN, RemoteQPN: info.RemoteQPN, Stats: ep.Stats(),
+			MTU: info.MTU, QPN: info.QPN, RemoteQPN: info.RemoteQPN, Stats: ep.Stats(),
 		}
 		if info.Path.GID != (uverbs.GID{}) {
 			entry.RemoteGID = info.Path.GID.Addr()
 		}
 		if c.Record().State() != record.Connected {
-			entry.State = manager.Disconnected
+			entry.State = manager.StateDisconnected
 		}
 		a.figures.mu.Lock()
 		if c.failure != nil {
-			entry.State, entry.Err = manager.Failed, c.failure.Error()
+			entry.State, entry.Err = manager.StateFailed, c.failure.Error()
 		}
 		a.figures.mu.Unlock()
 		list = append(list, entry)

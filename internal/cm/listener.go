@@ -9,6 +9,7 @@ import (
 	"os"
 	"sync/atomic"
 
+	"github.com/purerdma/purerdma/internal/record"
 	"github.com/purerdma/purerdma/manager"
 	"github.com/purerdma/purerdma/rc"
 	"github.com/purerdma/purerdma/ud"
@@ -16,6 +17,7 @@ import (
 
 // listener implements manager.Listener.
 type listener struct {
+	record.Ref
 	Binding
 	adapter *adapter
 }
@@ -26,7 +28,7 @@ func (a *adapter) Listen(address string) (manager.Listener, error) {
 		if err != nil {
 			return nil, err
 		}
-		l := &listener{binding, a}
+		l := &listener{a.Ref, binding, a}
 		a.own(l)
 		return l, nil
 	})
@@ -38,7 +40,7 @@ func (l *listener) Next(ctx context.Context) (manager.Request, error) {
 	if err != nil {
 		return nil, l.adapter.manager.describe(err, "next request")
 	}
-	return &request{adapter: l.adapter, h: h}, nil
+	return &request{Ref: l.adapter.Ref, adapter: l.adapter, h: h}, nil
 }
 
 func (l *listener) Close() error {
@@ -48,6 +50,7 @@ func (l *listener) Close() error {
 
 // request implements manager.Request.
 type request struct {
+	record.Ref
 	adapter  *adapter
 	h        Handshake
 	answered atomic.Bool

@@ -76,7 +76,7 @@ func (l *streamListener) receive() {
 		if err != nil {
 			return // it fails only when it is closed
 		}
-		s := &start{request: &request{adapter: l.adapter, h: h}, arrived: time.Now()}
+		s := &start{request: &request{Ref: l.adapter.Ref, adapter: l.adapter, h: h}, arrived: time.Now()}
 		if h.IsUD() {
 			_ = s.request.Reject([]byte("this port serves streams"))
 			continue

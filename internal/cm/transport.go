@@ -106,6 +106,7 @@ type Remote struct {
 	ReadDepth        int
 	SendPSN, RecvPSN uint32
 	PKeyIndex        uint16
+	PathTimeout      time.Duration
 	// These are rc.Peer's, for a transport that would not notice that the peer's
 	// host is gone.
 	KeepAlive, KeepAliveTimeout time.Duration

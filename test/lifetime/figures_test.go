@@ -96,17 +96,17 @@ func TestConnectionsAreListedUntilTheyAreClosed(t *testing.T) {
 		a, b := h.Pair(t, nil, nil)
 		require.Len(t, h.Connections(), 2)
 		require.NoError(t, errors.Join(a.Send(cmtest.Context(t), []byte("bye")), a.Close()))
-		cmtest.Eventually(t, "the peer's close shows", func() bool { return h.Connections()[0].State == manager.Disconnected })
+		cmtest.Eventually(t, "the peer's close shows", func() bool { return h.Connections()[0].State == manager.StateDisconnected })
 		h.StreamPair(t, nil)
 		list, link := h.Connections(), device.Require(t)
 		require.Len(t, list, 3)
 		assert.Equal(t, manager.Connection{
-			Local: b.LocalAddr().String(), Remote: b.RemoteAddr().String(), Age: list[0].Age, State: manager.Disconnected,
-			Device: link.Name, Port: 1, GIDIndex: b.Info().Path.GIDIndex, RemoteGID: link.Addr, MTU: int(b.Info().MTU),
+			Local: b.LocalAddr().String(), Remote: b.RemoteAddr().String(), Age: list[0].Age, State: manager.StateDisconnected,
+			Device: link.Name, Port: 1, GIDIndex: b.Info().Path.GIDIndex, RemoteGID: link.Addr, MTU: b.Info().MTU,
 			QPN: b.Info().QPN, RemoteQPN: a.Info().QPN, Stats: rc.Stats{BytesReceived: 3, MessagesReceived: 1},
 		}, list[0])
 		assert.Greater(t, list[0].Age, list[1].Age)
-		assert.Equal(t, manager.Open, list[2].State)
+		assert.Equal(t, manager.StateOpen, list[2].State)
 		assert.Equal(t, list, throughJSON(t, list))
 		require.NoError(t, h.Close())
 		assert.Empty(t, h.Connections())
@@ -155,7 +155,7 @@ func TestAFailedConnectionIsLoggedAndCountedOnce(t *testing.T) {
 				assert.Equal(t, c.want, a.Stats().Errors)
 				for _, listed := range h.Connections() {
 					if listed.QPN == a.Info().QPN {
-						assert.Equal(t, manager.Failed, listed.State)
+						assert.Equal(t, manager.StateFailed, listed.State)
 						assert.Contains(t, listed.Err, c.text)
 					}
 				}

@@ -123,8 +123,8 @@ func TestUCMSurvivesTwentyPercentLoss(t *testing.T) {
 	s := a.Stats()
 	assert.EqualValues(t, n, s.Handshakes.Reaped, "a copy of a request made a record")
 	assert.Equal(t, 1, s.Objects.QPs)
-	assert.NotZero(t, s.MessagesRepeated, "the wire lost nothing")
-	t.Logf("%d handshakes in %v; the listener repeated %d messages", n, time.Since(start), s.MessagesRepeated)
+	assert.NotZero(t, s.HandshakeMessagesRepeated, "the wire lost nothing")
+	t.Logf("%d handshakes in %v; the listener repeated %d messages", n, time.Since(start), s.HandshakeMessagesRepeated)
 	peer.Restore()
 }
 

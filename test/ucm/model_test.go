@@ -230,9 +230,9 @@ func TestAHsThatAreNeverMadeDelayNoCallerAndNoKnownHost(t *testing.T) {
 	all.Wait()
 	assert.LessOrEqual(t, threads.Count()-before, verbs.MaxWorkers+runtime.GOMAXPROCS(0))
 
-	repeated := a.Stats().MessagesRepeated
+	repeated := a.Stats().HandshakeMessagesRepeated
 	dialed := cmtest.Go(func() (*rc.Endpoint, error) { return a.Dial(ctx, l.Addr().String(), nil, nil) })
-	cmtest.Eventually(t, "the request is repeated", func() bool { return a.Stats().MessagesRepeated > repeated })
+	cmtest.Eventually(t, "the request is repeated", func() bool { return a.Stats().HandshakeMessagesRepeated > repeated })
 	req, err := l.Next(ctx)
 	require.NoError(t, err)
 	require.NoError(t, errOf(req.Accept(ctx, nil, nil)))

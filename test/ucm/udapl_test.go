@@ -116,7 +116,7 @@ func TestUDAPLsLostMessagesAreMadeUpFor(t *testing.T) {
 					r.dialDtestcm(2, false)
 				}
 				if op != dcm.OpDisconnect { // which uDAPL repeats
-					assert.NotZero(t, r.Stats().MessagesRepeated)
+					assert.NotZero(t, r.Stats().HandshakeMessagesRepeated)
 				}
 			})
 		})
