@@ -65,7 +65,10 @@ func ranked(table []candidate, w Want) []candidate {
 	order := slices.DeleteFunc(framed(table, w.RoCEv1), func(c candidate) bool {
 		return !w.reaches(c.GID) || w.From != uverbs.GID{} && w.From != c.GID
 	})
-	slices.SortStableFunc(order, func(a, b candidate) int { return slices.Compare(rank(b, w), rank(a, w)) })
+	slices.SortStableFunc(order, func(a, b candidate) int {
+		ofA, ofB := rank(a, w), rank(b, w)
+		return slices.Compare(ofB[:], ofA[:])
+	})
 	return order
 }
 
@@ -132,7 +135,7 @@ func scopeOf(ip netip.Addr) scope {
 
 // rank returns what speaks for a candidate, the weightiest first. The common prefix
 // decides only where no route does: on InfiniBand, and for another namespace's addresses.
-func rank(c candidate, w Want) []int {
+func rank(c candidate, w Want) [7]int {
 	ip, model := c.GID.Addr(), w.peer()
 	inPeersScope := !model.IsValid() || scopeOf(ip) == scopeOf(model)
 	if !model.IsValid() && !w.Local.IsLoopback() {
@@ -142,7 +145,7 @@ func rank(c candidate, w Want) []int {
 	if model.IsValid() {
 		prefix = commonPrefix(c.GID, model.As16())
 	}
-	return []int{
+	return [...]int{
 		score(inPeersScope),
 		score(w.isLocal(c.GIDEntry)),
 		score(c.owned || c.borrowed),
