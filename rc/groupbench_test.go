@@ -12,6 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/purerdma/purerdma/rc"
+	"github.com/purerdma/purerdma/test/fixture/cmtest"
 	"github.com/purerdma/purerdma/test/fixture/device"
 )
 
@@ -78,7 +79,9 @@ func timeTrips(b *testing.B, connections int, run func(count int) error) {
 	require.NoError(b, run(connections))
 	b.Run(fmt.Sprint(connections), func(b *testing.B) {
 		b.ReportAllocs()
+		before := cmtest.CPUTime(b)
 		require.NoError(b, run(b.N))
+		b.ReportMetric(float64(cmtest.CPUTime(b)-before)/float64(b.N), "cpu-ns/echo")
 		b.ReportMetric(float64(b.N)/b.Elapsed().Seconds(), "echoes/s")
 	})
 }
@@ -112,29 +115,36 @@ func BenchmarkBusyConnections(b *testing.B) {
 	})
 }
 
-// BenchmarkEvent has batches of 50 messages go round ever more members. Its ns/event is
-// the median time of Wait for messages that have arrived, so the device has no part in it.
+// BenchmarkEvent sends batches of 50 messages, round 100 of a group's members or round all.
+// Its ns/event is the median time of Wait for messages that have arrived, so the device
+// has no part in it.
 func BenchmarkEvent(b *testing.B) {
 	for _, members := range []int{100, 1000, 10_000} {
 		b.Run(fmt.Sprint(members), func(b *testing.B) {
-			r, p, events := newRing(b, members), make([]byte, 64), make([]rc.Event, 50)
-			var took []time.Duration
-			for first := 0; b.Loop(); first = (first + len(events)) % members {
-				batch := r.ends[first:][:len(events)]
-				for _, e := range batch {
-					require.NoError(b, send(e, p))
-				}
-				for _, e := range batch {
-					require.NoError(b, e.Flush(b.Context()))
-				}
-				start := time.Now()
-				for left := len(events); left > 0; {
-					left -= must(r.servers.Wait(b.Context(), events))
-				}
-				took = append(took, time.Since(start))
-			}
-			slices.Sort(took)
-			b.ReportMetric(float64(took[len(took)/2])/float64(len(events)), "ns/event")
+			r := newRing(b, members)
+			b.Run("100 active", func(b *testing.B) { r.timeEvents(b, r.ends[:100]) })
+			b.Run("all active", func(b *testing.B) { r.timeEvents(b, r.ends) })
 		})
 	}
+}
+
+func (r *ring) timeEvents(b *testing.B, active []*rc.Endpoint) {
+	p, events := make([]byte, 64), make([]rc.Event, 50)
+	var took []time.Duration
+	for first := 0; b.Loop(); first = (first + len(events)) % len(active) {
+		batch := active[first:][:len(events)]
+		for _, e := range batch {
+			require.NoError(b, send(e, p))
+		}
+		for _, e := range batch {
+			require.NoError(b, e.Flush(b.Context()))
+		}
+		start := time.Now()
+		for left := len(events); left > 0; {
+			left -= must(r.servers.Wait(b.Context(), events))
+		}
+		took = append(took, time.Since(start))
+	}
+	slices.Sort(took)
+	b.ReportMetric(float64(took[len(took)/2])/float64(len(events)), "ns/event")
 }
