@@ -1,6 +1,7 @@
 package abi
 
 import (
+	"context"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -25,6 +26,9 @@ type CM struct {
 	// opener takes work for the thread that opened the node. The kernel obeys only
 	// threads that share its credentials, and after a setuid in Go none does.
 	opener chan func()
+	// openerAlive ends with Close. The channel stays open, as ReadEvents may be sending on it.
+	openerAlive context.Context
+	endOpener   context.CancelFunc
 
 	// open is read-held across a command on fd, which is -1 once closed.
 	open sync.RWMutex
@@ -34,16 +38,25 @@ type CM struct {
 // OpenCM calls open on a thread of its own, and takes the descriptor over.
 func OpenCM(open func() (int, error)) (cm *CM, err error) {
 	cm = &CM{opener: make(chan func())}
+	cm.openerAlive, cm.endOpener = context.WithCancel(context.Background())
 	go func() {
 		runtime.LockOSThread()
 		defer runtime.UnlockOSThread()
-		for work := range cm.opener {
-			work()
+		for {
+			select {
+			case work := <-cm.opener:
+				work()
+			case <-cm.openerAlive.Done():
+				return
+			}
 		}
 	}()
-	cm.onOpener(func() { cm.fd, err = open() })
+	err = cm.onOpener(func() (err error) {
+		cm.fd, err = open()
+		return err
+	})
 	if err != nil {
-		close(cm.opener)
+		cm.endOpener()
 		return nil, err
 	}
 	err = sys.SetNonblock(cm.fd) // or os.NewFile would not use the netpoller
@@ -57,13 +70,14 @@ func OpenCM(open func() (int, error)) (cm *CM, err error) {
 	return cm, nil
 }
 
-func (cm *CM) onOpener(work func()) {
-	done := make(chan struct{})
-	cm.opener <- func() {
-		defer close(done)
-		work()
+func (cm *CM) onOpener(work func() error) error {
+	done := make(chan error)
+	select {
+	case cm.opener <- func() { done <- work() }:
+		return <-done
+	case <-cm.openerAlive.Done():
+		return net.ErrClosed
 	}
-	<-done
 }
 
 // Close waits for the calls in progress, ends ReadEvents and closes the node,
@@ -72,7 +86,7 @@ func (cm *CM) Close() error {
 	cm.open.Lock()
 	cm.fd = -1
 	cm.open.Unlock()
-	defer close(cm.opener)
+	defer cm.endOpener()
 	return cm.file.Close()
 }
 
@@ -97,16 +111,14 @@ func (cm *CM) write(c *command, fd int, message []byte) error {
 	if err != sys.EACCES {
 		return err
 	}
-	var result error
-	cm.onOpener(func() {
+	return cm.onOpener(func() error {
 		errno := sys.WritePinned(fd, Address(message), len(message), false)
-		result = c.finish(errno)
 		// The credentials are checked before the length, which gives EINVAL.
 		if errno == sys.EACCES && sys.WritePinned(fd, Address(message), 1, false) == sys.EACCES {
-			result = errCredentials
+			return errCredentials
 		}
+		return c.finish(errno)
 	})
-	return result
 }
 
 var errCredentials = fmt.Errorf("%w: rdma_cm takes commands only from a thread with the very credentials that "+
