@@ -124,14 +124,6 @@ func (cfg *Config) qpCaps(inline int) uverbs.QPCaps {
 	return caps
 }
 
-// ackTimeout returns the timeout on a path that needs least.
-func (cfg *Config) ackTimeout(least time.Duration) time.Duration {
-	if cfg.defaultAckTimeout {
-		return max(cfg.AckTimeout, least)
-	}
-	return cfg.AckTimeout
-}
-
 // timeoutCode returns the least n for which 4.096 µs << n reaches d.
 func timeoutCode(d time.Duration) (n uint8) {
 	for n = 1; 4096*time.Nanosecond<<n < d; n++ {

@@ -161,7 +161,7 @@ func (e *Endpoint) unreachable(f *failedRequest) error {
 	history, fault := "has carried nothing yet", e.pathFault(f, 0) // the quirks explain local errors
 	switch {
 	case f.hasWorked:
-		history = fmt.Sprintf("had worked; its MTU is %d, and AckTimeout %v", e.peer.MTU, e.cfg.ackTimeout(e.peer.PathTimeout))
+		history = fmt.Sprintf("had worked; its MTU is %d, and AckTimeout %v", e.peer.MTU, e.cfg.AckTimeout)
 	case fault == "" && e.peer.Path.LID == 0 && f.op == provider.OpWrite && f.length == 0 && !f.isKeepAlive:
 		history += "; RoCE needs UDP port 4791 to be open in every firewall on it"
 	}

@@ -66,6 +66,13 @@ func (g *Group) Parked() (apart, onCQ int) {
 	return g.sleepers.parked.Len(), g.lane.Sleepers()
 }
 
+// Patience returns how long the group waits before it gives up an overtaken buffer.
+func (g *Group) Patience() time.Duration {
+	g.lane.Lock()
+	defer g.lane.Unlock()
+	return g.receives.patience
+}
+
 // ReplaceLostReceives runs the search for lost receives now, with a patience of d,
 // and returns the number of buffers that have been replaced or are overtaken.
 func (g *Group) ReplaceLostReceives(d time.Duration) (replaced, overtaken int) {

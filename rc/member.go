@@ -82,8 +82,6 @@ func (g *Group) admit(e *Endpoint) error {
 	e.q.Lane, e.q.Wait, e.watcher = g.lane, verbs.WaitMode(e.cfg.Wait), &g.watcher
 	e.q.Sends.Init(e.cfg.SendDepth, e.caps.Inline, queue.Memory{})
 	g.members[e.member] = true
-	// Twice the eight tries of a peer with the same timeout.
-	g.receives.patience = max(g.receives.patience, 16*e.cfg.AckTimeout)
 	return nil
 }
 

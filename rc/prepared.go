@@ -252,11 +252,15 @@ func (e *Endpoint) connect(peer Peer) error {
 	if peer.RemoteAddr == nil {
 		peer.RemoteAddr = qpAddr(peer.QPN)
 	}
+	ackTimeout := e.cfg.AckTimeout
+	if e.cfg.defaultAckTimeout {
+		ackTimeout = max(ackTimeout, peer.PathTimeout)
+	}
 	attr := uverbs.QPAttr{
 		State: uverbs.StateRTR, Path: peer.Path, MTU: peer.MTU, DestQPN: peer.QPN,
 		RecvPSN: peer.RecvPSN, ReadsIn: readsIn, RNRTimer: shortRNRTimer,
 		SendPSN: peer.SendPSN, ReadsOut: peer.ReadDepth, RNRRetries: rnrRetries,
-		Timeout: timeoutCode(e.cfg.ackTimeout(peer.PathTimeout)), Retries: e.caps.MaxRetries,
+		Timeout: timeoutCode(ackTimeout), Retries: e.caps.MaxRetries,
 	}
 	mask := uverbs.AttrState | uverbs.AttrPath | uverbs.AttrMTU | uverbs.AttrDestQPN | uverbs.AttrRecvPSN | uverbs.AttrReadsIn | uverbs.AttrRNRTimer
 	if peer.PKeyIndex != 0 {
@@ -275,7 +279,10 @@ func (e *Endpoint) connect(peer Peer) error {
 	if e.ended { // by an event
 		return e.failure
 	}
-	e.peer, e.connected, e.up = peer, true, true
+	e.peer, e.cfg.AckTimeout, e.connected, e.up = peer, ackTimeout, true, true
+	if m := e.member; m != nil { // twice the eight tries of a peer with the same timeout
+		m.g.receives.patience = max(m.g.receives.patience, 16*ackTimeout)
+	}
 	e.startTimers()
 	e.changed() // a member may have a message already
 	return nil

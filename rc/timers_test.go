@@ -104,6 +104,17 @@ func TestAPathLengthensOnlyTheDefaultAckTimeout(t *testing.T) {
 	assert.EqualValues(t, 18, code(time.Second, 8*time.Second))
 }
 
+func TestAGroupOutwaitsTheRetriesOfAMembersPath(t *testing.T) {
+	device.Logic(t)
+	dev := openBareOn(t, device.Require(t))
+	g := newGroupOn(t, dev.pd, nil)
+	p := dev.prepare(t, in(g))
+	peer := dev.peer(p)
+	peer.PathTimeout = 8 * time.Second
+	defer must(p.Connect(peer)).Close()
+	assert.Equal(t, 128*time.Second, g.Patience())
+}
+
 func TestTheDefaultsOutlastSixSecondsOfLoss(t *testing.T) {
 	ctx, h := oneHost(t)
 	a, b := h.Pair(t, nil, nil)
