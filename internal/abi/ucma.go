@@ -36,8 +36,8 @@ type CM struct {
 }
 
 // OpenCM calls open on a thread of its own, and takes the descriptor over.
-func OpenCM(open func() (int, error)) (cm *CM, err error) {
-	cm = &CM{opener: make(chan func())}
+func OpenCM(open func() (int, error)) (*CM, error) {
+	cm := &CM{opener: make(chan func())}
 	cm.openerAlive, cm.endOpener = context.WithCancel(context.Background())
 	go func() {
 		runtime.LockOSThread()
@@ -51,7 +51,7 @@ func OpenCM(open func() (int, error)) (cm *CM, err error) {
 			}
 		}
 	}()
-	err = cm.onOpener(func() (err error) {
+	err := cm.onOpener(func() (err error) {
 		cm.fd, err = open()
 		return err
 	})
