@@ -288,8 +288,12 @@ func (e *Endpoint) free() error {
 	for r := range owned {
 		errs = append(errs, r.close())
 	}
-	if e.piece.slab != nil && stuck == nil {
-		errs = append(errs, poolOf(e.pd).putBuffers(e.piece))
+	switch {
+	case e.piece.slab == nil || stuck != nil:
+	case e.ownPD != nil:
+		errs = append(errs, e.piece.slab.mr.Close())
+	default:
+		errs = append(errs, e.pool.putBuffers(e.piece))
 	}
 	if e.stream != nil && e.stream.mr != nil {
 		errs = append(errs, e.stream.mr.Close())

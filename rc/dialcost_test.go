@@ -139,8 +139,9 @@ var sysEpollWait = map[bool]int{true: 232, false: unix.SYS_EPOLL_PWAIT}[runtime.
 
 func TestAConnectionTakesLittleHeapBesideItsBuffers(t *testing.T) {
 	device.OneKernel(t, "it tests this module's memory")
-	const pairs = 12
-	for name, most := range map[string]int64{"endpoint": 12 << 10, "stream": 20 << 10} {
+	// More endpoints would start the pool, which registers buffers in the background. Streams
+	// take none from it, and among many a new thread of the runtime counts for little.
+	for name, pairs := range map[string]int64{"endpoint": 12, "stream": 60} {
 		t.Run(name, func(t *testing.T) {
 			ctx, h := oneHost(t)
 			connect := func() { h.Pair(t, nil, nil) }
@@ -165,7 +166,7 @@ func TestAConnectionTakesLittleHeapBesideItsBuffers(t *testing.T) {
 			}
 			each := (heap() - before) / (2 * pairs)
 			t.Logf("%d bytes", each)
-			assert.LessOrEqual(t, each, most)
+			assert.LessOrEqual(t, each, int64(12<<10))
 		})
 	}
 }

@@ -36,7 +36,7 @@ func (e *Endpoint) recordFailure(c *provider.Completion) {
 	if f.isReceive && e.member != nil {
 		f.length = uint32(e.member.g.cfg.MaxMessage)
 	} else if f.isReceive {
-		f.length = q.Receives.At(q.Receives.Completed).SGE[0].Length
+		f.length = q.Receives.Capacity(q.Receives.Completed)
 		if len(e.buffers) > 0 {
 			if region := e.buffers[q.Receives.Completed%uint64(len(e.buffers))].region; region != nil {
 				f.regionClosed = region.closed

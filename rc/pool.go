@@ -268,13 +268,13 @@ func (p *pool) getBuffers(size int64) (piece, error) {
 	if found {
 		return got, nil
 	}
-	s, err := newSlab(p.pd, size, room)
-	if err != nil {
-		return piece{}, err
+	got, err := newSlab(p.pd, size, room)
+	if err == nil && got.slab.pieces > 1 {
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		p.slabs.list(got.slab)
 	}
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	return p.slabs.add(s), nil
+	return got, err
 }
 
 // putBuffers takes back buffers that no QP can reach any more.

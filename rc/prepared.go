@@ -126,7 +126,11 @@ func (e *Endpoint) buildQueues() (err error) {
 			return err
 		}
 	}
-	e.piece, err = poolOf(e.pd).getBuffers(cellCount*cellSize + receives + staging)
+	if size := cellCount*cellSize + receives + staging; e.ownPD != nil {
+		e.piece, err = newSlab(e.ownPD, size, 0)
+	} else {
+		e.piece, err = e.pool.getBuffers(size)
+	}
 	if err != nil && e.stream == nil {
 		return fmt.Errorf("with MaxMessage %d and RecvDepth %d, %w", c.MaxMessage, c.RecvDepth, err)
 	} else if err != nil {

@@ -104,7 +104,7 @@ func (e *Endpoint) recv(ctx context.Context, p []byte, m *Message) (int, error) 
 	if m != nil {
 		*m = messageOf(r)
 	}
-	copy(p, q.Memory.At(r.SGE[0])[:n])
+	copy(p, q.OldestBuffer()[:n])
 	q.Recycle()
 	e.postReceives()
 	return n, nil

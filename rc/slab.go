@@ -33,22 +33,23 @@ type piece struct {
 func pieceSize(size int64) int64 { return (size + pieceAlignment - 1) &^ (pieceAlignment - 1) }
 
 // newSlab registers as many pieces of size bytes as fit in room, and at least one.
-func newSlab(pd *uverbs.PD, size, room int64) (*slab, error) {
+// It returns the first.
+func newSlab(pd *uverbs.PD, size, room int64) (piece, error) {
 	size = pieceSize(size)
 	pieces := min(max(room/size, 1), maxSlabPieces)
 	bytes, err := queue.NewSlab(pieces * size)
 	if err != nil {
-		return nil, err
+		return piece{}, err
 	}
 	mr, err := pd.Register(bytes, uverbs.AccessLocalWrite)
 	if err != nil {
-		return nil, err
+		return piece{}, err
 	}
 	s := &slab{mr: mr, size: int(size), pieces: int(pieces)}
 	for i := range s.pieces {
 		s.free = append(s.free, i*s.size)
 	}
-	return s, nil
+	return s.take(), nil
 }
 
 func (s *slab) take() piece {
@@ -85,14 +86,6 @@ func (ss *slabs) take(size int64) (_ piece, found bool) {
 		ss.remove(s)
 	}
 	return s.take(), true
-}
-
-// add takes the first piece of a new slab, and keeps the rest.
-func (ss *slabs) add(s *slab) piece {
-	if s.pieces > 1 {
-		ss.list(s)
-	}
-	return s.take()
 }
 
 // put takes a piece back. It reports that the slab must be closed if that is now

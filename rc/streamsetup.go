@@ -148,8 +148,7 @@ func (c *Conn) exchangeHellos(ctx context.Context, ours, theirs stream.Role) err
 	if err := e.awaitMessage(ctx); err != nil {
 		return err
 	}
-	r := e.q.Receives.Oldest()
-	hello, err := stream.DecodeHello(e.q.Receives.Memory.At(r.SGE[0])[:messageOf(r).Len], theirs)
+	hello, err := stream.DecodeHello(e.q.Receives.OldestBuffer()[:messageOf(e.q.Receives.Oldest()).Len], theirs)
 	if err != nil {
 		return fmt.Errorf("%w: %w", ErrFraming, err)
 	}

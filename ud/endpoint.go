@@ -45,8 +45,9 @@ type Endpoint struct {
 	// The lock of q.Lane guards the rest, and comes before the locks of package cr.
 	// Methods that are not exported need it, unless they say otherwise. No kernel
 	// call that can sleep runs under it.
-	q     queue.Pair[sendNote]
-	peers peerTable
+	q       queue.Pair[sendNote]
+	sources []source // one for each receive
+	peers   peerTable
 
 	failure error // the endpoint is closed or beyond repair
 	// broken says that a request has failed since the QP's last reset. Nothing is
@@ -112,6 +113,7 @@ func (e *Endpoint) build(cfg *Config) error {
 	}
 	memory := queue.Memory{Bytes: slab, Addr: e.slab.Addr(), LKey: e.slab.LKey()}
 	e.q.Receives.Init(c.RecvDepth, recvSize, memory.Cut(c.RecvDepth*recvSize))
+	e.sources = make([]source, c.RecvDepth)
 	e.q.Sends.Init(c.SendDepth, e.caps.Inline, memory)
 	if e.cq, err = dev.NewCQ(c.SendDepth + c.RecvDepth); err != nil {
 		return err

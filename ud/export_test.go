@@ -15,7 +15,7 @@ func (e *Endpoint) WithHeader(ctx context.Context, edit func(area *[uverbs.GRHSi
 	q := &e.q.Receives
 	err := e.await(ctx, nil, func() bool { return q.Oldest() != nil })
 	if err == nil {
-		edit((*[uverbs.GRHSize]byte)(q.Memory.At(q.Oldest().SGE[0])))
+		edit((*[uverbs.GRHSize]byte)(q.OldestBuffer()))
 	}
 	return err
 }

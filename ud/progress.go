@@ -25,6 +25,7 @@ func (e *Endpoint) progress() {
 			case c.ID != queue.ReceiveID:
 				e.finishSends(c.ID, uverbs.Status(c.Status))
 			case c.Status == provider.StatusSuccess:
+				*e.source(e.q.Receives.Completed) = source{c.SourceQPN, c.SourceLID, c.ServiceLevel, c.Flags&provider.HasGRH != 0}
 				e.q.Receives.Complete(c)
 			case c.Status != provider.StatusFlushed:
 				e.drop()

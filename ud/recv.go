@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"io"
 
-	"github.com/purerdma/purerdma/internal/queue"
 	"github.com/purerdma/purerdma/internal/verbs"
 	"github.com/purerdma/purerdma/uverbs"
 )
@@ -69,7 +68,7 @@ func (e *Endpoint) receive(ctx context.Context, p []byte, patient bool) (m Messa
 		if q.Oldest() == nil {
 			return m, e.portDown()
 		}
-		m, found, err = e.take(q.Oldest(), p)
+		m, found, err = e.take(p)
 		if !found || err != nil {
 			e.drop()
 		}
@@ -79,14 +78,26 @@ func (e *Endpoint) receive(ctx context.Context, p []byte, patient bool) (m Messa
 	return m, err
 }
 
-// take copies a datagram to p, unless it is unreadable.
-func (e *Endpoint) take(r *queue.Receive, p []byte) (m Message, found bool, err error) {
-	buf := e.q.Receives.Memory.At(r.SGE[0])
-	if r.Length < uverbs.GRHSize || r.Length > r.SGE[0].Length {
+// source is what the completion of a receive says of its sender.
+type source struct {
+	qpn          uint32
+	lid          uint16
+	serviceLevel uint8
+	hasGRH       bool
+}
+
+// source returns that of receive number n.
+func (e *Endpoint) source(n uint64) *source { return &e.sources[n%uint64(len(e.sources))] }
+
+// take copies the oldest datagram to p, unless it is unreadable.
+func (e *Endpoint) take(p []byte) (m Message, found bool, err error) {
+	r, buf := e.q.Receives.Oldest(), e.q.Receives.OldestBuffer()
+	if r.Length < uverbs.GRHSize || int(r.Length) > len(buf) {
 		return m, false, nil
 	}
-	from, how := Addr{qpn: r.SourceQPN, qkey: e.cfg.QKey, lid: r.SourceLID}, arrival{serviceLevel: r.ServiceLevel}
-	if r.HasGRH {
+	s := e.source(e.q.Receives.Taken)
+	from, how := Addr{qpn: s.qpn, qkey: e.cfg.QKey, lid: s.lid}, arrival{serviceLevel: s.serviceLevel}
+	if s.hasGRH {
 		header, ok := verbs.ParseHeader((*[uverbs.GRHSize]byte)(buf))
 		if !ok {
 			return m, false, nil

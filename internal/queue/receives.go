@@ -15,30 +15,40 @@ type Receives struct {
 	// Memory holds the buffers, unless the user supplies them.
 	Memory Memory
 
-	slots []Receive // a power of two
+	// Each has a power of two of entries.
+	buffers [][1]provider.SGE
+	slots   []Receive
 }
 
-// Receive is a buffer and, once it has completed, what provider.Completion said of it.
+// Receive is what provider.Completion said of a receive.
 type Receive struct {
-	SGE [1]provider.SGE
-
-	Length, Imm, SourceQPN  uint32
-	SourceLID               uint16
-	HasImm, HasGRH, IsWrite bool
-	ServiceLevel            uint8
+	Length, Imm     uint32
+	HasImm, IsWrite bool
 }
 
 // Init sizes the queue, and adds depth buffers of size bytes unless memory is
-// empty. If it holds fewer, they are used several times.
+// empty. If it holds only one, all receives share that.
 func (q *Receives) Init(depth, size int, memory Memory) {
-	q.Memory, q.slots = memory, make([]Receive, ringSize(depth))
+	distinct := ringSize(depth)
+	if len(memory.Bytes) == size {
+		distinct = 1
+	}
+	q.Memory, q.buffers, q.slots = memory, make([][1]provider.SGE, distinct), make([]Receive, ringSize(depth))
 	for i := 0; i < depth && len(memory.Bytes) > 0; i++ {
-		q.Add(memory.SGE(i*size%len(memory.Bytes), size))
+		q.Add(memory.SGE(i%distinct*size, size))
 	}
 }
 
 // At returns receive number n.
 func (q *Receives) At(n uint64) *Receive { return &q.slots[n&uint64(len(q.slots)-1)] }
+
+func (q *Receives) sges(n uint64) *[1]provider.SGE { return &q.buffers[n&uint64(len(q.buffers)-1)] }
+
+// Capacity returns the size of the buffer of receive number n.
+func (q *Receives) Capacity(n uint64) uint32 { return q.sges(n)[0].Length }
+
+// OldestBuffer returns the whole buffer of the first receive that was not taken, which lies in Memory.
+func (q *Receives) OldestBuffer() []byte { return q.Memory.At(q.sges(q.Taken)[0]) }
 
 // Ready reports whether a receive has completed and was not taken.
 func (q *Receives) Ready() bool { return q.Taken != q.Completed }
@@ -55,29 +65,28 @@ func (q *Receives) Oldest() *Receive {
 func (q *Receives) Complete(c *provider.Completion) {
 	r := q.At(q.Completed)
 	q.Completed++
-	r.Length, r.Imm, r.SourceQPN, r.SourceLID, r.ServiceLevel = uint32(c.Length), c.Imm, c.SourceQPN, c.SourceLID, c.ServiceLevel
-	r.HasImm, r.HasGRH, r.IsWrite = c.Flags&provider.HasImm != 0, c.Flags&provider.HasGRH != 0, c.Op == provider.CompletedRecvWrite
+	r.Length, r.Imm, r.HasImm, r.IsWrite = uint32(c.Length), c.Imm, c.Flags&provider.HasImm != 0, c.Op == provider.CompletedRecvWrite
 }
 
 // Add queues a buffer for Post. Fewer than depth must be added and not taken.
 func (q *Receives) Add(sge provider.SGE) {
-	q.At(q.Added).SGE[0] = sge
+	q.sges(q.Added)[0] = sge
 	q.Added++
 }
 
 // Recycle takes the oldest receive and adds its buffer again.
 func (q *Receives) Recycle() {
-	q.Add(q.At(q.Taken).SGE[0])
+	q.Add(q.sges(q.Taken)[0])
 	q.Taken++
 }
 
 // Post posts the buffers that were added.
 func (q *Receives) Post(qp *verbs.QP) error {
-	if q.Added-q.Posted != 1 || q.At(q.Posted).SGE[0].Length == 0 {
+	if q.Added-q.Posted != 1 || q.Capacity(q.Posted) == 0 {
 		return q.postAll(qp)
 	}
 	var one [1]provider.Recv // which spares clearing a whole batch
-	one[0].ID, one[0].SGEs = ReceiveID, q.At(q.Posted).SGE[:]
+	one[0].ID, one[0].SGEs = ReceiveID, q.sges(q.Posted)[:]
 	err := qp.PostRecv(one[:])
 	if err == nil {
 		q.Posted++
@@ -95,8 +104,8 @@ func (q *Receives) postAll(qp *verbs.QP) error {
 	return nil
 }
 
-// PostScatter adds and posts one receive of several buffers, which At then shows as
-// one with their length. All that were added before must have been posted.
+// PostScatter adds and posts one receive of several buffers, whose lengths Capacity then
+// adds up. All that were added before must have been posted.
 func (q *Receives) PostScatter(qp *verbs.QP, sges []provider.SGE) error {
 	var whole provider.SGE
 	for _, sge := range sges {
@@ -109,7 +118,7 @@ func (q *Receives) PostScatter(qp *verbs.QP, sges []provider.SGE) error {
 
 func (q *Receives) post(qp *verbs.QP, batch []provider.Recv) error {
 	for i := range batch {
-		sges := q.At(q.Posted + uint64(i)).SGE[:]
+		sges := q.sges(q.Posted + uint64(i))[:]
 		if sges[0].Length == 0 {
 			sges = nil
 		}

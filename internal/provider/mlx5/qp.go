@@ -49,7 +49,7 @@ func (c *context) layOutQP(init provider.QPInit, shape shape) (*qp, error) {
 	}
 	s := &q.send
 	s.ring, s.mask = unsafe.Add(ring, shape.recvBytes()), uintptr(shape.sendBlocks*blockSize-1)
-	s.record, s.depth, s.slots = &counters[1], shape.SendWR, make([]sendSlot, shape.sendBlocks)
+	s.record, s.depth, s.slots = &counters[1], shape.SendWR, make([]sendSlot, powerOfTwo(uint64(shape.SendWR)))
 	if init.SignalAll {
 		s.always = provider.SendSignaled
 	}

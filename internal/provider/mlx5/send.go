@@ -55,7 +55,7 @@ type sendQueue struct {
 	mask     uintptr // the ring's bytes, less one
 	record   *uint32
 	register *register
-	slots    []sendSlot // by the block at which a request starts
+	slots    []sendSlot // by request, a power of two
 
 	// head, tail and signaled count requests: those posted, those known to be
 	// finished, and those up to the last signalled one.
@@ -72,7 +72,7 @@ type sendQueue struct {
 type sendSlot struct {
 	id        uint64
 	length    uint32
-	sequence  uint16 // head's low bits when it was posted
+	block     uint16 // the value of blocks when it was posted
 	op, flags uint8
 }
 
@@ -150,8 +150,8 @@ func (q *qp) PostSend(requests []provider.Send) error {
 		putSegment(wqe,
 			uint64(blocks)<<40|uint64(op.opcode)<<32|uint64(q.number)<<8|uint64(size/segmentSize),
 			uint64(flags)<<32|uint64(imm))
-		slot := &s.slots[start/blockSize]
-		slot.id, slot.length, slot.sequence, slot.op, slot.flags = r.ID, length, uint16(head), op.completed, op.flags
+		slot := &s.slots[int(head)&(len(s.slots)-1)]
+		slot.id, slot.length, slot.block, slot.op, slot.flags = r.ID, length, blocks, op.completed, op.flags
 		head++
 		if flags&controlSignaled != 0 {
 			signaled = head
@@ -222,14 +222,11 @@ func (s *sendQueue) putInline(offset uintptr, data []byte) uintptr {
 // complete returns the request that starts at a CQE's counter, or nil if no such
 // request is outstanding. The unsignalled requests before it are finished too.
 func (s *sendQueue) complete(counter uint16) *sendSlot {
-	if s.head == s.tail {
-		return nil
+	for n := s.tail; n != s.head; n++ {
+		if slot := &s.slots[int(n)&(len(s.slots)-1)]; uintptr(slot.block^counter)*blockSize&s.mask == 0 {
+			s.tail = n + 1
+			return slot
+		}
 	}
-	slot := &s.slots[int(counter)&(len(s.slots)-1)]
-	earlier := uint32(slot.sequence - uint16(s.tail))
-	if earlier >= s.head-s.tail {
-		return nil
-	}
-	s.tail += earlier + 1
-	return slot
+	return nil
 }
