@@ -249,12 +249,12 @@ func (e *Endpoint) linger() {
 // undelivered returns Close's error for operations that were accepted and did not
 // arrive.
 func (e *Endpoint) undelivered() error {
-	q := &e.q.Sends
-	if q.Idle() || e.reported || e.disconnectErr == ErrPeerClosed || q.Posted == e.timers.keepAliveID {
+	last, completed := e.lastForCaller(), e.q.Sends.Completed
+	if last <= completed || e.reported || e.disconnectErr == ErrPeerClosed {
 		return nil
 	}
 	cause := cmp.Or(e.failure, e.disconnectErr, os.ErrDeadlineExceeded)
-	return fmt.Errorf("%d operations were not acknowledged by %v: %w", q.Posted-q.Completed, e.peer.RemoteAddr, cause)
+	return fmt.Errorf("%d operations were not acknowledged by %v: %w", last-completed, e.peer.RemoteAddr, cause)
 }
 
 // free frees what build made, however far that got. It needs no lock.

@@ -19,6 +19,7 @@ import (
 	"github.com/purerdma/purerdma/rc"
 	"github.com/purerdma/purerdma/test/fixture/cmtest"
 	"github.com/purerdma/purerdma/test/fixture/device"
+	"github.com/purerdma/purerdma/test/fixture/model"
 )
 
 var (
@@ -327,6 +328,33 @@ func TestCloseTellsOfAFINThatCouldNotBePosted(t *testing.T) {
 		require.Error(t, err)
 		assert.NotErrorIs(t, err, io.EOF)
 	})
+}
+
+func TestCloseTellsOfLostWritesAndNotOfLostCredits(t *testing.T) {
+	device.OnlyModel(t, "it cuts the fabric")
+	for name, written := range map[string]int{"credits alone": 0, "a write before them": 1} {
+		t.Run(name, func(t *testing.T) {
+			ctx, h := oneHost(t)
+			a, b := streamPair(t, h, nil)
+			defer a.Endpoint().Abort(nil)
+			data := noise(1, 64<<10)
+			require.NoError(t, errOf(a.Write(data)))
+			require.NoError(t, errors.Join(a.Endpoint().Flush(ctx), b.Endpoint().Flush(ctx)))
+			require.NoError(t, model.Cut(true))
+			defer func() { assert.NoError(t, model.Cut(false)) }()
+
+			require.NoError(t, errOf(b.Write(data[:written])))
+			posted := b.Endpoint().PostedOps()
+			wantRead(t, b, data)
+			require.Greater(t, b.Endpoint().PostedOps(), posted, "reading returns credits")
+			b.Endpoint().Abort(nil)
+			if written == 0 {
+				assert.NoError(t, b.Close())
+			} else {
+				cmtest.WantError(t, b.Close(), rc.ErrAborted, "1 operations were not acknowledged")
+			}
+		})
+	}
 }
 
 func TestAStreamsErrorsMatchTheErrnosOfTCP(t *testing.T) {

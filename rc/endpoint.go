@@ -56,6 +56,8 @@ type Endpoint struct {
 	freed                           bool           // the CQ and the buffers may be another endpoint's
 	sendFailed                      bool           // a send has completed with an error
 	failed                          *failedRequest // from recordFailure until settle
+	// The last request of postUpkeep, and the caller's last one before it.
+	upkeep struct{ last, after uint64 }
 
 	sizes     sizeCheck
 	cells     cells

@@ -54,7 +54,7 @@ func (c *Conn) returnCredits() {
 func (c *Conn) sendCredits() {
 	c.repost()
 	if c.e.up && c.e.q.Sends.Room() > finReserve {
-		c.e.postUnreported(request(c.flow.Send(0)))
+		c.e.postUpkeep(request(c.flow.Send(0)))
 	}
 }
 

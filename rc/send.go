@@ -231,6 +231,22 @@ func (e *Endpoint) postUnreported(r provider.Send) {
 	}
 }
 
+// postUpkeep is postUnreported for a hello, credits or a keep-alive, whose loss
+// costs the caller nothing that Close would have to report.
+func (e *Endpoint) postUpkeep(r provider.Send) {
+	e.upkeep.after = e.lastForCaller()
+	e.postUnreported(r)
+	e.upkeep.last = e.q.Sends.Posted
+}
+
+// lastForCaller returns the last request that postUpkeep did not post.
+func (e *Endpoint) lastForCaller() uint64 {
+	if e.q.Sends.Posted == e.upkeep.last {
+		return e.upkeep.after
+	}
+	return e.q.Sends.Posted
+}
+
 // awaitSend waits until request id is finished.
 func (e *Endpoint) awaitSend(ctx context.Context, id uint64) error {
 	err := e.await(ctx, nil, func() bool { return e.finished(id) })

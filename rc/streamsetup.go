@@ -144,7 +144,7 @@ func (c *Conn) exchangeHellos(ctx context.Context, ours, theirs stream.Role) err
 	if err := e.awaitRoom(ctx, 1, len(mine)); err != nil {
 		return err
 	}
-	e.postUnreported(provider.Send{Op: provider.OpSend, Inline: mine})
+	e.postUpkeep(provider.Send{Op: provider.OpSend, Inline: mine})
 	if err := e.awaitMessage(ctx); err != nil {
 		return err
 	}

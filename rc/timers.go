@@ -155,7 +155,7 @@ func (e *Endpoint) keepAlive() {
 	if e.peer.KeepAliveTimeout > 0 {
 		t.keepAliveTimeout = time.AfterFunc(e.peer.KeepAliveTimeout, func() { e.checkKeepAlive(id) })
 	}
-	e.postUnreported(provider.Send{Op: provider.OpWrite})
+	e.postUpkeep(provider.Send{Op: provider.OpWrite})
 }
 
 // checkKeepAlive takes the lock.
