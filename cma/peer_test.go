@@ -77,7 +77,7 @@ func TestKeepAliveSparesASlowReceiver(t *testing.T) {
 }
 
 func TestASilentHostIsNoticed(t *testing.T) {
-	device.OneKernel(t, "it boots a second guest, and waits out the retries")
+	device.OnlyFull(t, "it boots a second guest, and test/twohosts has a silent host under cma too")
 	requireLink(t)
 	peer := rxe.RequirePeer(t)
 	rxe.CheckLeaks(t)

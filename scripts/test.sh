@@ -66,15 +66,15 @@ done
 # shellcheck disable=SC2086
 go list -test -export $native $guest >/dev/null
 
-export PURERDMA_DEVICE=rxe PURERDMA_FURTHER_KERNEL=0
+export PURERDMA_DEVICE=rxe PURERDMA_KERNELS="$KERNELS"
 for kernel in $KERNELS; do
+	export PURERDMA_KERNEL="$kernel"
 	{
 		! wanted guest || pass "$kernel" "$guest" bin/rxe-guest share -kernel "$kernel" go test -count=1 -p 1 "$@"
 		! wanted guest-race || pass "$kernel race" "$guest" CGO_ENABLED=1 bin/rxe-guest share -kernel "$kernel" go test -count=1 -p 1 -race "$@"
 	} &
-	PURERDMA_FURTHER_KERNEL=1
 done
-export PURERDMA_DEVICE=model PURERDMA_FURTHER_KERNEL=0 PURERDMA_KERNEL="${KERNELS%% *}"
+export PURERDMA_DEVICE=model PURERDMA_KERNELS='' PURERDMA_KERNEL="${KERNELS%% *}"
 ! wanted native || pass native "$native" go test -count=1 "$@"
 ! wanted native || pass 'model in a guest' "$displaced" go test -count=1 -p 1 -exec "$PWD/bin/rxe-guest run" "$@"
 ! wanted race || pass race "$race" CGO_ENABLED=1 go test -count=1 -race "$@"

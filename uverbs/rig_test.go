@@ -31,13 +31,12 @@ const (
 
 // routes returns the command routes to test. The short matrix gives each kernel one.
 func routes() []uverbs.CommandRoute {
-	switch {
-	case device.Full() || testenv.Device() != testenv.RXE:
-		return []uverbs.CommandRoute{uverbs.RouteIoctl, uverbs.RouteWrite}
-	case testenv.FurtherKernel():
-		return []uverbs.CommandRoute{uverbs.RouteWrite}
+	all := []uverbs.CommandRoute{uverbs.RouteIoctl, uverbs.RouteWrite}
+	if device.Full() || testenv.Device() != testenv.RXE {
+		return all
 	}
-	return []uverbs.CommandRoute{uverbs.RouteIoctl}
+	index, _ := testenv.Kernel()
+	return all[index%len(all):][:1]
 }
 
 // pick returns what the device under test is expected to give.

@@ -18,6 +18,7 @@ import (
 const verbSteps, stepsPerManager = 50, 11
 
 func TestFullCheckPassesOnEveryPort(t *testing.T) {
+	device.OneKernel(t, "package uverbs tries each step on each kernel")
 	device.CheckLeaks(t)
 	device.RequireIsolated(t)
 	// Whether the counters wrap in time depends on the load. Package selftest runs that step without a limit.

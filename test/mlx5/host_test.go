@@ -117,6 +117,7 @@ func numbers(list []uint64, v reflect.Value) []uint64 {
 // do has the interpreter carry out an instruction, and then the device all that
 // it can. So the trace has every store to a register, in a fixed order.
 func (h *host) do(name string, operands ...any) []uint64 {
+	expect(h.program.Steps == 0 || len(h.program.steps) < h.program.Steps, "the plan has no more steps")
 	h.stage(name, operands...)
 	s := &step{Host: h.index, Instruction: strings.TrimSpace(h.staged.String())}
 	h.program.steps = append(h.program.steps, s)

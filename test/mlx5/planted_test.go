@@ -6,6 +6,8 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
+	"sort"
 	"strings"
 	"testing"
 
@@ -13,7 +15,10 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-const bugVariable = "PLANTED_BUG"
+const (
+	bugVariable = "PLANTED_BUG"
+	staleArming = "the arming's sequence number stays zero"
+)
 
 // A bug replaces some text of the provider. In wrong, BUG is a bool that holds while
 // the bug is on, and when(BUG, a, b) is a if it is on and else b.
@@ -50,7 +55,7 @@ var bugs = []bug{
 		"= attr.TrafficClass,", "= when(BUG, 0, attr.TrafficClass),", "register|send",
 	},
 	{
-		"the arming's sequence number stays zero", "cq.go",
+		staleArming, "cq.go",
 		"events&3<<", "when(BUG, 0, events)&3<<", "register",
 	},
 	{
@@ -109,7 +114,13 @@ func TestTheComparisonFindsPlantedBugs(t *testing.T) {
 	reference := roce.canonical(libmlx5)
 	binary := buildWithBugs(t)
 	difference := func(t *testing.T, name string) string {
-		interpreter := roce.provider(binary, bugVariable+"="+name)
+		interpreter, plan := roce.provider(binary, bugVariable+"="+name), plan
+		if name == staleArming {
+			// The device ignores the second arming, so the step after it would wait for answerTimeout.
+			plan.Steps = sort.Search(len(libmlx5.Steps), func(n int) bool {
+				return slices.Contains(covered(transcript{Steps: libmlx5.Steps[:n]}), "arming 1")
+			})
+		}
 		return reference.difference(roce.canonical(roce.run(t, plan, interpreter, interpreter)))
 	}
 	require.Empty(t, difference(t, "none"))

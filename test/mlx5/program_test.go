@@ -25,7 +25,9 @@ type plan struct {
 	// Wrap starts the counters of one pair of QPs just below 65,536.
 	Wrap bool
 	// Extras adds what random rounds would not cover: each static rate and each way to register.
-	Extras       bool
+	Extras bool
+	// Steps ends the program after that many steps, unless it is zero.
+	Steps        int
 	Interpreters [2][]string
 }
 

@@ -30,6 +30,9 @@ func openWithKeepAlive(t *testing.T, peer *rxe.Peer) cmtest.Adapter {
 
 func TestKilledPeerFailsBlockedCalls(t *testing.T) {
 	cmtest.Each(t, func(t *testing.T, m cmtest.Manager) {
+		if m.Name == cmtest.UCM.Name {
+			device.OneKernel(t, "no kernel tells the peer, so it waits out the retries")
+		}
 		peer := rxe.RequirePeer(t)
 		s, host := startServer(peer, m), m.NewHostOn(t, peer.Local, peer.Local.Addr, cmtest.Options{KeepAlive: keepAlive})
 		calls := blockedCalls{}

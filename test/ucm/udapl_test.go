@@ -76,6 +76,7 @@ func newProvider(t *testing.T) dtest.Provider {
 
 // The pairs run side by side, since dtestx sleeps for six seconds.
 func TestUDAPLsProgramsInBothRoles(t *testing.T) {
+	device.OneKernel(t, "it tests the handshake")
 	p := newProvider(t)
 	device.CheckLeaks(t)
 	var running sync.WaitGroup
