@@ -23,6 +23,12 @@ mount -t proc proc proc
 mount -t sysfs sysfs sys
 mount -t devtmpfs dev dev
 mount -t cgroup2 cgroup2 sys/fs/cgroup
+# The kernel patches its own code when it first needs each of TCP's hash secrets, and QEMU can
+# kill it if another CPU runs that code then. So refused connections need them first.
+ip link set lo up
+for loopback in 127.0.0.1 ::1; do
+	nc "$loopback" 1 <dev/null 2>dev/null || true
+done
 for cpu in sys/devices/system/cpu/cpu[1-9]*/online; do
 	[ ! -e "$cpu" ] || echo 1 >"$cpu"
 done
