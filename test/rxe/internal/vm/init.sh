@@ -27,7 +27,7 @@ mount -t cgroup2 cgroup2 sys/fs/cgroup
 # kill it if another CPU runs that code then. So refused connections need them first.
 ip link set lo up
 for loopback in 127.0.0.1 ::1; do
-	nc "$loopback" 1 <dev/null 2>dev/null || true
+	: | nc "$loopback" 1 2>dev/null || true
 done
 for cpu in sys/devices/system/cpu/cpu[1-9]*/online; do
 	[ ! -e "$cpu" ] || echo 1 >"$cpu"
