@@ -146,7 +146,8 @@ func (a *Adapter) DialUD(ctx context.Context, u *ud.Endpoint, address string, pr
 }
 
 // Stats holds an adapter's live counts. Its Objects include the handshake QP, with
-// one CQ, one MR, and an AH for each host that it has sent to.
+// one CQ, one MR, and an AH for each host that it has sent to. A host has two for a
+// moment when its AH is made again, as it is after eight datagrams without an answer.
 type Stats struct {
 	_ [0]func()
 	manager.Stats

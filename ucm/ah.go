@@ -84,6 +84,7 @@ func (q *handshakeQP) send(to exchange.Route, b []byte, again bool) {
 	usable := q.isUsableLocked(h)
 	if !h.resolving && (!usable || again && time.Since(h.made) > renewAfter) {
 		h.resolving = true
+		q.device().CacheChanges.Begun.Add(1)
 		q.inBackground(h.key, func() { q.resolve(h) })
 	}
 	if usable {
@@ -94,10 +95,10 @@ func (q *handshakeQP) send(to exchange.Route, b []byte, again bool) {
 // isUsableLocked reports whether h's AH may carry more. It may while the next is being
 // made, so that a host that answers never waits for workers that dead hosts hold.
 func (q *handshakeQP) isUsableLocked(h *remoteHost) bool {
-	return h.ah != nil && h.portEvents == q.portEvents() && (h.unanswered < maxUnanswered || time.Since(h.made) < burstTime)
+	return h.ah != nil && h.portEvents == q.device().PortEvents() && (h.unanswered < maxUnanswered || time.Since(h.made) < burstTime)
 }
 
-func (q *handshakeQP) portEvents() uint64 { return verbs.DeviceOf(q.host.Device).PortEvents() }
+func (q *handshakeQP) device() *verbs.Device { return verbs.DeviceOf(q.host.Device) }
 
 // findHostLocked returns nil if the cache is full of hosts that are being resolved.
 func (q *handshakeQP) findHostLocked(key hostKey) *remoteHost {
@@ -140,17 +141,19 @@ func (q *handshakeQP) flushLocked(h *remoteHost) {
 	q.postLocked()
 }
 
+// inBackground runs the kernel call that ends a change of the cache.
 func (q *handshakeQP) inBackground(key hostKey, call func()) {
 	q.workers.Add(1)
 	verbs.Workers.Go(key.workerKey(), func() {
 		defer q.workers.Done()
 		call()
+		q.device().CacheChanges.Ended.Add(1)
 	})
 }
 
 // resolve makes h's AH, on a worker.
 func (q *handshakeQP) resolve(h *remoteHost) {
-	events := q.portEvents()
+	events := q.device().PortEvents()
 	ah, err := q.newAH(h.key)
 	q.mu.Lock()
 	// For lack of resources the old AH serves on, so that connections can still be closed.
@@ -218,6 +221,7 @@ func (q *handshakeQP) sendError(to exchange.Route) error {
 
 func (q *handshakeQP) dropAHLocked(h *remoteHost) {
 	if h.ah != nil {
+		q.device().CacheChanges.Begun.Add(1)
 		q.releaseLocked(h.ah)
 		h.ah = nil
 	}

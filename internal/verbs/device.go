@@ -14,6 +14,9 @@ type Device struct {
 	// Index is the kernel's number for the device, which rdma_cm also reports. It
 	// is -1 without RDMA netlink.
 	Index int
+	// CacheChanges counts the AHs that ucm's cache has begun to make or close, and those that
+	// it has finished with. While the two differ, a host may have two AHs or none.
+	CacheChanges struct{ Begun, Ended atomic.Uint64 }
 
 	failure atomic.Pointer[error]
 	changes atomic.Uint64

@@ -42,8 +42,8 @@ func TestLiveCountsAgreeWithTheKernel(t *testing.T) {
 			if m.HandshakeQP && when != "closed" {
 				qps, ahs = qps+1, ahs+1
 			}
-			s := objects(h)
-			_, charged := cmtest.Charged(t, link.Name)
+			all, charged := census(t, h)
+			s := all.Objects
 			assert.Equal(t, [2]int{qps, ahs}, [2]int{s.QPs, s.AHs}, when+": QPs and AHs")
 			assert.Equal(t, charged-chargedBefore, s.PDs+s.MRs+s.CQs+s.QPs+s.AHs, when+": objects")
 			if device.OnModel() && qps > 0 {
@@ -54,7 +54,7 @@ func TestLiveCountsAgreeWithTheKernel(t *testing.T) {
 			assert.Equal(t, pinnedBytes(t)-pinnedBefore, s.PinnedBytes, when+": pinned bytes")
 		}
 		want("open", 0, 0)
-		idle := objects(h)
+		idle := h.Stats().Objects
 		dialer, _ := h.Pair(t, nil, nil)
 		require.NoError(t, second(dialer.Register(make([]byte, 10_000)[100:])))
 		want("with RC", 2, 0)
@@ -65,7 +65,7 @@ func TestLiveCountsAgreeWithTheKernel(t *testing.T) {
 		want("with a stream", 5, 2)
 		require.NoError(t, errors.Join(u.Close(), dialer.Close()))
 		// The dialer's peer gives its QP up too, when it hears.
-		cmtest.Eventually(t, "only the stream's QPs are left", func() bool { return objects(h).QPs == idle.QPs+2 })
+		cmtest.Eventually(t, "only the stream's QPs are left", func() bool { return h.Stats().Objects.QPs == idle.QPs+2 })
 		want("with a stream alone", 2, 0)
 		require.NoError(t, h.Close())
 		want("closed", 0, 0)

@@ -33,7 +33,7 @@ func TestEitherSideCanCancelAtAnyMoment(t *testing.T) {
 				t.Run(fmt.Sprint(transport, "/", who), func(t *testing.T) {
 					h := newHost(t, m)
 					side := cmtest.NewSide(t, h)
-					idle := h.Stats()
+					idle := stats(t, h)
 					device.CheckLeaks(t)
 					start := time.Now()
 					require.True(t, cutHandshake(t, h, side, transport, who, cmtest.Patience), "a handshake that nobody cancelled failed")
@@ -112,7 +112,7 @@ func TestEitherSideCanBeKilled(t *testing.T) {
 		h := m.NewHostOn(t, link, link.Addr, cmtest.Options{HandshakeTimeout: cmtest.Patience, KeepAlive: 3 * time.Second})
 		h.CacheAH(t)
 		side := cmtest.NewSide(t, h)
-		idle := h.Stats()
+		idle := stats(t, h)
 		agent := m.StartAgent(t)
 
 		// One death ends all of these.

@@ -13,7 +13,6 @@ import (
 
 	"github.com/purerdma/purerdma/test/fixture/cmtest"
 	"github.com/purerdma/purerdma/test/fixture/device"
-	"github.com/purerdma/purerdma/uverbs"
 )
 
 func TestMain(m *testing.M) { device.Main(m) }
@@ -60,7 +59,22 @@ func wantEmpty(t *testing.T, a cmtest.Adapter) {
 	assert.Equal(t, [len(held)]int{}, held, "a closed adapter counts %+v", s)
 }
 
-func objects(a cmtest.Adapter) uverbs.Stats { return a.Stats().Objects }
+// stats returns counts in which ucm has one AH for each host.
+func stats(t *testing.T, a cmtest.Adapter) (s cmtest.Stats) {
+	t.Helper()
+	cmtest.Steadily(t, a.Device(), func() { s = a.Stats() })
+	return s
+}
+
+// census is stats with the number of objects that the kernel charges at the same time.
+func census(t *testing.T, h *cmtest.Host) (s cmtest.Stats, charged int) {
+	t.Helper()
+	cmtest.Steadily(t, h.Device(), func() {
+		s = h.Stats()
+		_, charged = cmtest.Charged(t, h.Link.Name)
+	})
+	return s, charged
+}
 
 func descriptors(t *testing.T) int {
 	t.Helper()

@@ -66,16 +66,14 @@ func TestClosingAUDEndpointReapsEachOfItsRecordsOnce(t *testing.T) {
 			require.NoError(t, err)
 		}
 		assert.Equal(t, fds, descriptors(t), "descriptors after the handshakes")
-		before := h.Stats()
+		before, charged := census(t, h)
 		assert.Equal(t, others+peers, before.Handshakes.Records[cr.StateConnected], "records")
 		assert.Equal(t, cached+others+peers, before.Objects.AHs, "AHs")
 		assert.Equal(t, peers, u.Stats().Peers, "peers")
-		_, charged := cmtest.Charged(t, link.Name)
 		logged := len(book.Find("record reaped"))
 
 		require.NoError(t, u.Close())
-		after := h.Stats()
-		_, left := cmtest.Charged(t, link.Name)
+		after, left := census(t, h)
 		assert.Equal(t, peers+3, charged-left, "objects that the kernel freed") // with the QP, CQ and MR
 		assert.Equal(t, peers, int(after.Handshakes.Reaped-before.Handshakes.Reaped), "records reaped")
 		lines, distinct := book.Find("record reaped")[logged:], map[uint64]bool{}
@@ -95,7 +93,7 @@ func TestClosingAUDEndpointReapsEachOfItsRecordsOnce(t *testing.T) {
 			require.NoError(t, bystander.SendTo(ctx, nil, found[i].Addr))
 			require.NoError(t, second(remotes[i].RecvMessage(cmtest.Context(t), nil)))
 		}
-		assert.Equal(t, cached+others, objects(h).AHs, "AHs after the other endpoint's sends")
+		assert.Equal(t, cached+others, stats(t, h).Objects.AHs, "AHs after the other endpoint's sends")
 		t.Logf("%d records reaped once each", peers)
 	})
 }
@@ -104,7 +102,7 @@ func TestClosingAUDEndpointRacesItsHandshakes(t *testing.T) {
 	cmtest.EachOnce(t, func(t *testing.T, m cmtest.Manager) {
 		far, h := newEchoHost(t, m), newHost(t, m)
 		farSide := cmtest.NewSide(t, far)
-		idle := objects(h)
+		idle := stats(t, h).Objects
 		rounds := cmtest.Scale(6, 100)
 		for round := 0; round < rounds && !t.Failed(); round++ {
 			ctx, cancel := context.WithTimeout(t.Context(), cmtest.Patience)
@@ -123,7 +121,7 @@ func TestClosingAUDEndpointRacesItsHandshakes(t *testing.T) {
 			}
 			cmtest.Eventually(t, "handshakes are under way", func() bool { return side.Datagrams.Stats().Peers >= round%6*2 })
 			require.NoError(t, side.Datagrams.Close())
-			assert.Equal(t, fmt.Sprint(idle), fmt.Sprint(objects(h)), "objects once Close has returned")
+			assert.Equal(t, fmt.Sprint(idle), fmt.Sprint(stats(t, h).Objects), "objects once Close has returned")
 			active.Wait()
 			cancel()
 			require.NoError(t, l.Close())
@@ -185,7 +183,7 @@ func TestPeersWithoutEndPassThroughOneUDEndpoint(t *testing.T) {
 		sendTo := func(first, n int) {
 			inParallel(t, senders, n, func(i int) error {
 				err := u.SendTo(t.Context(), nil, address(first+i))
-				for ahs, seen := int64(objects(h).AHs), most.Load(); ahs > seen && !most.CompareAndSwap(seen, ahs); {
+				for ahs, seen := int64(h.Stats().Objects.AHs), most.Load(); ahs > seen && !most.CompareAndSwap(seen, ahs); {
 					seen = most.Load()
 				}
 				return err
@@ -208,11 +206,11 @@ func TestPeersWithoutEndPassThroughOneUDEndpoint(t *testing.T) {
 }
 
 func heapInUse() int {
-	var stats runtime.MemStats
+	var memory runtime.MemStats
 	runtime.GC()
 	runtime.GC() // for what pools held
-	runtime.ReadMemStats(&stats)
-	return int(stats.HeapAlloc)
+	runtime.ReadMemStats(&memory)
+	return int(memory.HeapAlloc)
 }
 
 func TestNoSendFailsForAPeerThatIsRetiredUnderIt(t *testing.T) {

@@ -201,7 +201,8 @@ func TestAHCacheIsBounded(t *testing.T) {
 	}
 	cmtest.Eventually(t, "the cache is full, and no more", func() bool { return a.Stats().Objects.AHs == limit })
 	require.NoError(t, u.Close())
-	_, charged := cmtest.Charged(t, ib0)
+	var charged int
+	cmtest.Steadily(t, a.Device(), func() { _, charged = cmtest.Charged(t, ib0) })
 	assert.LessOrEqual(t, charged, limit+4, "with the PD, MR, CQ and QP")
 	l := listen(t, open(t, ib1))
 	connect(t, a, l.Addr().String(), l, nil, nil)
