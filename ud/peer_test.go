@@ -67,6 +67,27 @@ func TestSendsToSilentAddressesTakeFewThreadsAndDisplaceNoPeer(t *testing.T) {
 	assert.LessOrEqual(t, a.Stats().Peers, 1+4, "the healthy peer, and those that workers are trying")
 }
 
+func TestCloseWaitsForAnAHThatIsBeingMade(t *testing.T) {
+	device.OnlyModel(t, "it holds a command")
+	device.CheckLeaks(t)
+	ctx, h := cmtest.Context(t), cmtest.SCM.NewHost(t)
+	u := newUD(t, h, nil)
+	require.NoError(t, model.Hold("CREATE_AH"))
+	release := sync.OnceFunc(func() { require.NoError(t, model.Release("CREATE_AH")) })
+	defer release()
+	sent, closed := make(chan error, 1), make(chan error, 1)
+	go func() { sent <- u.SendTo(ctx, nil, u.LocalAddr()) }()
+	require.NoError(t, model.AwaitHeld("CREATE_AH", 1, cmtest.Patience))
+
+	go func() { closed <- u.Close() }()
+	require.ErrorIs(t, <-sent, net.ErrClosed)
+	cmtest.Eventually(t, "the peer's record is reaped", func() bool { return h.Stats().Handshakes.Reaped == 1 })
+	require.Never(t, func() bool { return len(closed) > 0 }, 200*time.Millisecond, 10*time.Millisecond, "Close has returned")
+	release()
+	require.NoError(t, <-closed)
+	assert.Zero(t, h.Device().Stats().AHs)
+}
+
 func TestAPeerWhoseHostDiesStopsNoOtherDatagram(t *testing.T) {
 	device.OnlyRXE(t, "its packets wait in the kernel for the neighbour")
 	for _, name := range []string{"on the link", "behind a gateway"} {
