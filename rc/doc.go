@@ -1,7 +1,7 @@
 // Package rc is a reliable connection over RDMA: messages, one-sided reads,
 // writes and atomics on an [Endpoint], and a byte stream on a [Conn].
 //
-// A connection manager, package scm or cma, makes the endpoints:
+// A connection manager, package scm, cma or ucm, makes the endpoints:
 //
 //	ep, err := adapter.Dial(ctx, "db1:7000", nil, nil)
 //	...
