@@ -1,4 +1,5 @@
-// Package layout_test holds the module's packages to the import rules in docs/architecture.md.
+// Package layout_test holds the module's packages to the import rules in docs/architecture.md,
+// and the code in the docs to the API.
 package layout_test
 
 import (
