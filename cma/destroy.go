@@ -9,7 +9,6 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/purerdma/purerdma/internal/cm"
 	"github.com/purerdma/purerdma/internal/provider"
 	"github.com/purerdma/purerdma/internal/verbs"
 )
@@ -88,7 +87,7 @@ func (d *destroyer) await(ctx context.Context, done <-chan struct{}) error {
 		case <-done:
 			return nil
 		case <-ctx.Done():
-			cm.AwaitCleanUp(ctx, done)
+			verbs.AwaitCleanUp(ctx, done)
 			return ctx.Err()
 		case <-time.After(destroyTimeout):
 		}

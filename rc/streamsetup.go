@@ -13,6 +13,7 @@ import (
 	"github.com/purerdma/purerdma/internal/provider"
 	"github.com/purerdma/purerdma/internal/queue"
 	"github.com/purerdma/purerdma/internal/stream"
+	"github.com/purerdma/purerdma/internal/verbs"
 	"github.com/purerdma/purerdma/uverbs"
 )
 
@@ -87,10 +88,6 @@ func StreamServer(ctx context.Context, e *Endpoint) (*Conn, error) {
 	return startStream(ctx, e, stream.Server, stream.Client)
 }
 
-// closeWait is how long past its context's end a stream that failed to start waits
-// for its endpoint's Close, which then goes on by itself.
-const closeWait = 50 * time.Millisecond
-
 func startStream(ctx context.Context, e *Endpoint, ours, theirs stream.Role) (*Conn, error) {
 	if e == nil || e.stream == nil || e.stream.started.Swap(true) {
 		return nil, opError("start a stream", fmt.Errorf("the endpoint is not fresh from PrepareStream: %w", os.ErrInvalid))
@@ -105,14 +102,7 @@ func startStream(ctx context.Context, e *Endpoint, ours, theirs stream.Role) (*C
 		_ = e.Close() // it has nothing to add to err
 		close(closed)
 	}()
-	select {
-	case <-closed:
-	case <-ctx.Done():
-		select {
-		case <-closed:
-		case <-time.After(closeWait):
-		}
-	}
+	verbs.AwaitCleanUp(ctx, closed)
 	return nil, opError("start a stream", err)
 }
 

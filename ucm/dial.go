@@ -16,6 +16,7 @@ import (
 	"github.com/purerdma/purerdma/internal/lookup"
 	"github.com/purerdma/purerdma/internal/record"
 	"github.com/purerdma/purerdma/internal/sys"
+	"github.com/purerdma/purerdma/internal/verbs"
 	"github.com/purerdma/purerdma/rc"
 	"github.com/purerdma/purerdma/uverbs"
 )
@@ -88,7 +89,7 @@ func (t *transport) try(ctx context.Context, to Addr, local cm.Offer, dial func(
 	h.dial = nil
 	t.unlock()
 	if err != nil {
-		cm.AwaitCleanUp(ctx, h.record.Reaped())
+		verbs.AwaitCleanUp(ctx, h.record.Reaped())
 		return nil, err
 	}
 	return h, nil

@@ -3,7 +3,6 @@ package cm
 import (
 	"context"
 	"net"
-	"time"
 
 	"github.com/purerdma/purerdma/internal/verbs"
 )
@@ -58,7 +57,7 @@ func offload[T any](ctx context.Context, a *adapter, peer verbs.Peer, call func(
 	return made, nil
 }
 
-// cleanUp runs free, which undoes a failed operation, as [AwaitCleanUp] says. It
+// cleanUp runs free, which undoes a failed operation, as [verbs.AwaitCleanUp] says. It
 // belongs inside run.
 func (a *adapter) cleanUp(ctx context.Context, peer verbs.Peer, free func()) {
 	done := make(chan struct{})
@@ -68,21 +67,5 @@ func (a *adapter) cleanUp(ctx context.Context, peer verbs.Peer, free func()) {
 		defer close(done)
 		free()
 	})
-	AwaitCleanUp(ctx, done)
-}
-
-// cleanUpTime is how long a call whose context has ended still waits for its
-// objects to be freed. After it they are freed in the background.
-const cleanUpTime = 50 * time.Millisecond
-
-// AwaitCleanUp waits for done, but only briefly once ctx has ended.
-func AwaitCleanUp(ctx context.Context, done <-chan struct{}) {
-	select {
-	case <-done:
-	case <-ctx.Done():
-		select {
-		case <-done:
-		case <-time.After(cleanUpTime):
-		}
-	}
+	verbs.AwaitCleanUp(ctx, done)
 }

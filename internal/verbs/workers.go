@@ -105,6 +105,22 @@ func (w *Pool) Await(ctx context.Context, peer Peer, call func() error, undo fun
 	}
 }
 
+// cleanUpTime is how long a call whose context has ended still waits for its
+// objects to be freed. After it they are freed in the background.
+const cleanUpTime = 50 * time.Millisecond
+
+// AwaitCleanUp waits for done, but only briefly once ctx has ended.
+func AwaitCleanUp(ctx context.Context, done <-chan struct{}) {
+	select {
+	case <-done:
+	case <-ctx.Done():
+		select {
+		case <-done:
+		case <-time.After(cleanUpTime):
+		}
+	}
+}
+
 // list puts p in line if it could start a call. It needs w.mu.
 func (w *Pool) list(p *peerCalls) {
 	if p.listed || len(p.queued) == 0 || p.running >= maxWorkersForPeer {

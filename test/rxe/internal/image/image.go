@@ -80,9 +80,6 @@ func cacheDir() (string, error) {
 	return filepath.Join(dir, "purerdma"), nil
 }
 
-// Dir is the image's directory in the cache.
-func (im Image) Dir() string { return im.dir }
-
 // Kernel is the file that QEMU boots.
 func (im Image) Kernel() string { return filepath.Join(im.dir, "kernel") }
 
