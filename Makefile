@@ -60,6 +60,7 @@ soak: guests
 bench-overhead:
 	@$(INSTALL) $(TEST_PACKAGES)
 	CGO_ENABLED=0 go run -buildvcs=false ./test/overhead
+	CGO_ENABLED=0 go run -buildvcs=false ./test/overhead -members 10000 -time 20s
 
 bench: bench-overhead bench-rxe
 

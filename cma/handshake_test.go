@@ -40,6 +40,7 @@ func TestPrivateDataArrivesPaddedUpToItsLimit(t *testing.T) {
 		require.NoError(t, err)
 		checkError(t, req.Reject(nil), net.ErrClosed, "answered")
 		r.checkTraffic(dialer, accepted)
+		assert.Len(t, r.Connections(), 2)
 		require.NoError(t, errors.Join(dialer.Close(), accepted.Close()))
 		assert.Equal(t, padded(pattern(n.request), cma.MaxRequestData), accepted.PrivateData())
 		assert.Equal(t, padded(pattern(n.reply), cma.MaxReplyData), dialer.PrivateData())

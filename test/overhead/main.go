@@ -1,8 +1,8 @@
 // Overhead measures the processor time that the library spends on a message, beside
-// Debian's libmlx5, and prints the result as Markdown. It needs no device: the
-// ConnectX model makes the queues and then idles, and the benchmark writes the
-// completions itself. The doorbell page is RAM, so no figure is a NIC's speed.
-// docs/performance.md describes the method.
+// Debian's libmlx5, or with -members the speed of groups, and prints the result as
+// Markdown. It needs no device: the ConnectX model makes the queues and then idles,
+// and the benchmark writes the completions itself. The doorbell page is RAM, so no
+// figure is a NIC's speed. docs/performance.md describes the method.
 package main
 
 import (
@@ -27,6 +27,7 @@ type settings struct {
 	rows, profile string
 	time          time.Duration
 	scaling       bool
+	members       int
 }
 
 func main() {
@@ -35,6 +36,7 @@ func main() {
 	flag.StringVar(&s.rows, "rows", "", "run only the rows that match this `regexp`, of send, inline, batch, receive, empty, rc and stream")
 	flag.DurationVar(&s.time, "time", 50*time.Second, "how long to measure")
 	flag.BoolVar(&s.scaling, "scaling", true, "also run each row on two goroutines, which needs two idle cores")
+	flag.IntVar(&s.members, "members", 0, "measure groups instead: events with up to this `many` members, and echoes on a tenth of them")
 	flag.StringVar(&s.profile, "cpuprofile", "", "write a CPU profile to this `file`")
 	flag.Parse()
 	if flag.NArg() > 0 {
@@ -44,7 +46,11 @@ func main() {
 	if !model.Inside() {
 		os.Exit(model.Reexec(modelConfig))
 	}
-	if err := run(s); err != nil {
+	benchmark := run
+	if s.members != 0 {
+		benchmark = runGroups
+	}
+	if err := benchmark(s); err != nil {
 		log.Fatal(err)
 	}
 }
@@ -109,11 +115,12 @@ func quartiles(values []float64) (low, median, high float64) {
 	return sorted[last/4], sorted[last/2], sorted[last-last/4]
 }
 
+func spread(ratios []float64) string {
+	low, median, high := quartiles(ratios)
+	return fmt.Sprintf("%.2fx (%.2f to %.2f)", median, low, high)
+}
+
 func report(trials []*trial, s settings) {
-	spread := func(ratios []float64) string {
-		low, median, high := quartiles(ratios)
-		return fmt.Sprintf("%.2fx (%.2f to %.2f)", median, low, high)
-	}
 	fmt.Printf("Processor time on the idle ConnectX model, not on a NIC: %s, %s, %d cores. "+
 		"Medians of %d rounds, with quartiles. Above 1x ours is faster.\n\n", runtime.Version(), runtime.GOARCH, runtime.NumCPU(), len(trials[0].speed))
 	fmt.Print("| Work | Ours | libmlx5 | Our speed |\n|---|---|---|---|\n")
