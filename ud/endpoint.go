@@ -57,7 +57,7 @@ type Endpoint struct {
 	sendErrs          map[uint64]error // of the sends that have failed, until their calls take them
 	hasWorked         bool             // a send has succeeded
 	portDowns         uint64           // how often the port has gone down
-	portIsDown        bool             // by its last event
+	portIsDown        bool             // from such an event until checkPortIsBack
 	stats             Stats            // but for its Peers and Evicted
 }
 

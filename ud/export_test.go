@@ -28,5 +28,26 @@ func (e *Endpoint) IsSilent(addr Addr) bool {
 	return p != nil && p.silent
 }
 
+// AsIfPortWereDown leaves the endpoint as a link that was down does, until the event
+// of its return is handled.
+func (e *Endpoint) AsIfPortWereDown() {
+	e.q.Lane.Lock()
+	defer e.q.Lane.Unlock()
+	e.portIsDown = true
+	for p := range e.peers.listed {
+		p.silent = true
+	}
+}
+
+// Handle acts on an event, as a worker does.
+func (e *Endpoint) Handle(event uverbs.EventType) { e.handle(uverbs.Event{Type: event}) }
+
+// PortIsDown reports what the endpoint takes its port for.
+func (e *Endpoint) PortIsDown() bool {
+	e.q.Lane.Lock()
+	defer e.q.Lane.Unlock()
+	return e.portIsDown
+}
+
 // NeighborChanged acts as the kernel's report of a neighbour's new address does.
 func (e *Endpoint) NeighborChanged(ip netip.Addr) { e.neighborChanged(ip, true) }

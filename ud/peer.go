@@ -156,6 +156,10 @@ func (e *Endpoint) awaitResolved(ctx context.Context, p *peer) {
 func (e *Endpoint) acquire(ctx context.Context, to Addr) (p *peer, err error) {
 	t := &e.peers
 	p = t.find(to)
+	if p != nil && p.silent && e.portIsDown {
+		e.checkPortIsBack()
+		p = t.find(to)
+	}
 	if p != nil && p.stale && p.ah != nil && e.failure == nil {
 		e.renew(ctx, p)
 		p, err = t.find(to), ctx.Err()

@@ -88,6 +88,29 @@ func TestCloseWaitsForAnAHThatIsBeingMade(t *testing.T) {
 	assert.Zero(t, h.Device().Stats().AHs)
 }
 
+func TestASendDoesNotWaitForTheEventOfThePortsReturn(t *testing.T) {
+	device.CheckLeaks(t)
+	ctx, h := cmtest.Context(t), cmtest.SCM.NewHost(t)
+	a, b := newUD(t, h, nil), newUD(t, h, nil)
+	wantExchange(t, ctx, a, b, b.LocalAddr())
+	a.AsIfPortWereDown()
+	wantExchange(t, ctx, a, b, b.LocalAddr())
+}
+
+func TestPortEventsMayBeHandledOutOfOrder(t *testing.T) {
+	device.OnlyModel(t, "it sets a port's state")
+	device.CheckLeaks(t)
+	u, name := newUD(t, cmtest.SCM.NewHost(t), nil), device.Require(t).Name
+	u.Handle(uverbs.EventPortError)
+	assert.False(t, u.PortIsDown(), "the port is back")
+
+	require.NoError(t, model.SetPort(name, 1, false))
+	defer func() { require.NoError(t, model.SetPort(name, 1, true)) }()
+	cmtest.Eventually(t, "the endpoint has heard of it", u.PortIsDown)
+	u.Handle(uverbs.EventPortActive)
+	assert.True(t, u.PortIsDown(), "the port has gone down again")
+}
+
 func TestAPeerWhoseHostDiesStopsNoOtherDatagram(t *testing.T) {
 	device.OnlyRXE(t, "its packets wait in the kernel for the neighbour")
 	for _, name := range []string{"on the link", "behind a gateway"} {

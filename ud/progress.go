@@ -110,12 +110,9 @@ func (e *Endpoint) handle(event uverbs.Event) {
 		e.portDowns++
 		e.portIsDown = true
 		e.q.Lane.Broadcast()
+		e.checkPortIsBack()
 	case uverbs.EventPortActive:
-		e.portIsDown = false
-		// Every neighbour was silent while the link was down, which says nothing of it now.
-		for p := range e.peers.listed {
-			p.silent, p.waitUntil = false, time.Time{}
-		}
+		e.checkPortIsBack()
 	case uverbs.EventQPFatal:
 		e.broken = true
 	case uverbs.EventPKeyChange:
@@ -131,6 +128,24 @@ func (e *Endpoint) handle(event uverbs.Event) {
 		}
 	}
 	e.progress()
+}
+
+// checkPortIsBack clears portIsDown if the kernel says that the port is active. Events
+// cannot tell: they are handled later than a caller can see the port, and several at
+// once. It releases the lock meanwhile.
+func (e *Endpoint) checkPortIsBack() {
+	downs := e.portDowns
+	e.q.Lane.Unlock()
+	port, err := e.Device().Port(e.host.Port)
+	e.q.Lane.Lock()
+	if err != nil || port.State != uverbs.PortActive || e.portDowns != downs {
+		return
+	}
+	e.portIsDown = false
+	// Every neighbour was silent while the link was down, which says nothing of it now.
+	for p := range e.peers.listed {
+		p.silent, p.waitUntil = false, time.Time{}
+	}
 }
 
 // neighborChanged marks the AHs that lead through a neighbour, or with the zero
