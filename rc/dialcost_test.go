@@ -93,7 +93,25 @@ func TestCommandsOfADial(t *testing.T) {
 func TestSystemCallsOfADial(t *testing.T) {
 	device.OnlyRXE(t, "the guest's kernel counts them")
 	rxe.RequireGuest(t)
+	stopOtherCPUs(t)
 	wantCosts(t, 46, 31, countSystemCalls(t))
+}
+
+// stopOtherCPUs is for a test that opens perf events. The kernel patches its scheduler for the
+// first, and again a second after the last has closed. QEMU can kill it if another CPU runs then.
+func stopOtherCPUs(t *testing.T) {
+	others, err := filepath.Glob("/sys/devices/system/cpu/cpu[1-9]*/online")
+	require.NoError(t, err)
+	set := func(online string) {
+		for _, file := range others {
+			require.NoError(t, os.WriteFile(file, []byte(online), 0))
+		}
+	}
+	t.Cleanup(func() {
+		time.Sleep(1500 * time.Millisecond) // nothing shows when the second patch is done
+		set("1")
+	})
+	set("0")
 }
 
 // countSystemCalls counts those of all threads, but for the ones whose number depends on
