@@ -20,6 +20,7 @@ type Endpoint struct {
 	cfg       Config
 	peer      Peer
 	port      int
+	safeWrite int // the most bytes that a write should have, if it can be split
 	caps      *provider.Caps
 	pd, ownPD *uverbs.PD
 	cq        *uverbs.CQ

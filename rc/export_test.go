@@ -35,7 +35,7 @@ func (c *Conn) Look(p []byte) (sent, readable int, err error) {
 		return 0, c.flow.Unread(), e.sendErr()
 	}
 	// One frame at most.
-	sent, err = c.postData(p[:min(len(p), c.flow.Writable(), c.cfg.WriteBuffer/2)])
+	sent, err = c.postData(p[:min(len(p), c.writable())])
 	return sent, c.flow.Unread(), err
 }
 

@@ -77,6 +77,16 @@ func TestBothSidesCanWriteAtOnce(t *testing.T) {
 	})
 }
 
+func TestAWriterCanFillTheLargestRingWhileThePeerMakesNoCall(t *testing.T) {
+	const size = 4 << 20
+	_, h := oneHost(t)
+	a, b := streamPair(t, h, &rc.StreamConfig{ReadBuffer: size, WriteBuffer: 256 << 10, MTU: 1024})
+	data, got := noise(1, size), make([]byte, size)
+	require.NoError(t, errOf(a.Write(data)))
+	require.NoError(t, errOf(io.ReadFull(b, got)))
+	wantBytes(t, got, data)
+}
+
 func TestASlowReaderHoldsTheWriterBackWithoutARefusedPacket(t *testing.T) {
 	device.OneKernel(t, "it is slow")
 	device.OnlyRXE(t, "it reads the device's counter")

@@ -67,13 +67,19 @@ func (c *Conn) sendFIN() {
 	}
 }
 
+// writable returns how many bytes the next frame may carry. That is at most half the
+// staging ring, so that one half fills while the other travels. safeWrite yields to a
+// large ring at the peer, which the frame credits must be enough to fill.
+func (c *Conn) writable() int {
+	return min(c.flow.Writable(), c.cfg.WriteBuffer/2, max(c.e.safeWrite, c.flow.PeerRing()/32))
+}
+
 // postData sends as much of p as the credits and the send queue allow, and returns
 // its length.
 func (c *Conn) postData(p []byte) (sent int, err error) {
 	c.repost()
 	for q := &c.e.q.Sends; sent < len(p) && c.e.up; {
-		// Half the staging ring, so that one half fills while the other travels.
-		n := min(len(p)-sent, c.flow.Writable(), c.cfg.WriteBuffer/2)
+		n := min(len(p)-sent, c.writable())
 		if n == 0 || q.Room() <= creditReserve+finReserve || !q.CanCopy(n) {
 			break
 		}

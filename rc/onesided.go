@@ -30,7 +30,11 @@ func (e *Endpoint) do(ctx context.Context, op Op) error {
 // postAndAwait posts a request that was entered and cannot be recalled: if the
 // wait for it is given up, the connection ends.
 func (e *Endpoint) postAndAwait(ctx context.Context, r []provider.Send) error {
-	id, err := r[0].ID, e.post(r)
+	return e.awaitOrAbandon(ctx, r[0].ID, e.post(r))
+}
+
+// awaitOrAbandon is the second half of postAndAwait. err is the result of posting request id.
+func (e *Endpoint) awaitOrAbandon(ctx context.Context, id uint64, err error) error {
 	if err == nil {
 		err = e.awaitSend(ctx, id)
 	}
@@ -55,7 +59,43 @@ func (e *Endpoint) Read(ctx context.Context, buf Buffer, remote Remote, offset i
 // Write writes buf to the peer's memory, from offset on, and waits until it is
 // there. The peer's program is not told.
 func (e *Endpoint) Write(ctx context.Context, buf Buffer, remote Remote, offset int) error {
+	if buf.length > e.safeWrite {
+		return opError("write", e.writeInParts(ctx, WriteOp(buf, remote, offset)))
+	}
 	return opError("write", e.do(ctx, WriteOp(buf, remote, offset)))
+}
+
+// writeInParts is do with a request for each safeWrite bytes. It keeps its turn until
+// it has posted the last, so that no other operation comes between them. It takes the lock.
+func (e *Endpoint) writeInParts(ctx context.Context, op Op) error {
+	if err := cmp.Or(e.refuse(e.check(&op)), ctx.Err()); err != nil {
+		return err
+	}
+	e.q.Lane.Lock()
+	defer e.q.Lane.Unlock()
+	var r [1]provider.Send
+	whole, left := op.local.length, op.local.length
+	err := e.awaitTurn(ctx, func() bool {
+		for left > 0 && e.up && e.room() > 0 {
+			op.local.length = min(left, e.safeWrite)
+			r[0] = provider.Send{}
+			e.enterOp(&r[0], &op).length = uint32(whole)
+			if left < whole {
+				e.counters.uncount(provider.OpWrite, 0)
+			}
+			_ = e.post(r[:]) // a failure ends the connection, and so awaitTurn returns it
+			op.local.offset, op.offset, left = op.local.offset+op.local.length, op.offset+op.local.length, left-op.local.length
+		}
+		return left == 0
+	})
+	switch last := r[0].ID; {
+	case left == whole:
+		return err
+	case err != nil && err == ctx.Err():
+		return e.abandon(err, func() bool { return e.sendsReturned >= last })
+	default: // a close, on either side, is no reason to break the connection
+		return cmp.Or(e.awaitOrAbandon(ctx, last, nil), err)
+	}
 }
 
 // WriteImm is [Endpoint.Write] that also gives the peer a [Message] with imm.

@@ -1,6 +1,7 @@
 package rc
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net"
@@ -284,6 +285,7 @@ func (e *Endpoint) connect(peer Peer) error {
 		return e.failure
 	}
 	e.peer, e.cfg.AckTimeout, e.connected, e.up = peer, ackTimeout, true, true
+	e.safeWrite = cmp.Or(e.caps.SafePackets*int(peer.MTU), largestMessage)
 	if m := e.member; m != nil { // twice the eight tries of a peer with the same timeout
 		m.g.receives.patience = max(m.g.receives.patience, 16*ackTimeout)
 	}

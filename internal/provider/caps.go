@@ -12,7 +12,10 @@ type Caps struct {
 	MaxMessage uint64
 	// MaxRetries is the largest retry count with which a dead path still fails.
 	MaxRetries uint8
-	Quirks     Quirks
+	// SafePackets, unless it is zero, is the most packets in a send or write that loses
+	// no connection on a lossy path. In a longer one, retries that make progress run out.
+	SafePackets int
+	Quirks      Quirks
 }
 
 // OpSet is a set of operations: bit n stands for Op n.

@@ -84,6 +84,9 @@ func (f *Flow) Consume(n int) {
 	f.owedBytes += n
 }
 
+// PeerRing returns the size of the peer's ring.
+func (f *Flow) PeerRing() int { return f.peer.Size }
+
 // Writable returns how many bytes the next frame may carry.
 func (f *Flow) Writable() int {
 	if f.frameCredits <= 1 {

@@ -72,6 +72,27 @@ func TestEveryOperationSurvivesLoss(t *testing.T) {
 	})
 }
 
+// Soft-RoCE gives up after seven losses between two acknowledgements, whatever got through meanwhile.
+func TestLongWritesAreAcknowledgedEvery16Packets(t *testing.T) {
+	const size = 512 << 10
+	peer := rxe.RequirePeer(t)
+	server, host := startServer(peer, cmtest.SCM), openWire(t, peer, cmtest.SCM)
+	received := func() int {
+		return counter(t, "/sys/class/infiniband/"+peer.Local.Name+"/ports/1/hw_counters/rcvd_pkts")
+	}
+
+	ep, remote := server.dialShared(t, host, nil)
+	want, before := size/int(ep.Info().MTU)/16, received()
+	require.NoError(t, ep.Write(cmtest.Context(t), register(t, ep, pattern(size)), remote, 0))
+	assert.GreaterOrEqual(t, received()-before, want, "acknowledgements of a Write")
+
+	// The peer's frames that return credits arrive here too, so the stream counts its own frames.
+	conn := server.dialStream(t, host, digest, nil)
+	frames := conn.Stats().MessagesSent
+	require.NoError(t, errorOf(conn.Write(pattern(size))))
+	assert.GreaterOrEqual(t, int(conn.Stats().MessagesSent-frames), want, "frames of a stream")
+}
+
 func TestStreamSurvivesLoss(t *testing.T) {
 	device.OneKernel(t, "TestEveryOperationSurvivesLoss tries each kernel's retransmission")
 	size := cmtest.Scale(1<<20, 64<<20)

@@ -46,6 +46,9 @@ func (*context) Caps() provider.Caps {
 		Inline:     256,
 		MaxMessage: 1 << 31, // Linux 6.1 reports 8 MiB, and carries more
 		MaxRetries: 6,       // rxe takes 7 as "for ever"
+		// Only an ACK restores the retries, and within a request rxe asks for one in 66 packets.
+		// At 2% loss, seven losses hit a request of 16 packets about once in six million.
+		SafePackets: 16,
 		Quirks: provider.YieldWhileSpinning | provider.FailOnPortDown | provider.SerialCMDestroy |
 			provider.InitialNamespaceOnly | provider.VagueLocalErrors | provider.NeighborStallsQP |
 			provider.LosesSharedReceive | provider.EarlyFirstRetry | provider.RepeatsBind,
