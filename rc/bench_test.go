@@ -88,3 +88,10 @@ func BenchmarkStreamWrite(b *testing.B) {
 	measure(b, len(p), func() error { return errOf(near.Write(p)) })
 	require.NoError(b, errors.Join(near.Close(), drained()))
 }
+
+func BenchmarkLongWrite(b *testing.B) {
+	const size = 1 << 20
+	near, far := cmtest.SCM.NewHost(b).Pair(b, nil, nil)
+	buf, remote := register(b, near, make([]byte, size)), share(b, far, make([]byte, size), rc.RemoteWrite)
+	measure(b, size, func() error { return near.Write(b.Context(), buf, remote, 0) })
+}

@@ -57,7 +57,7 @@ func (e *Endpoint) Read(ctx context.Context, buf Buffer, remote Remote, offset i
 }
 
 // Write writes buf to the peer's memory, from offset on, and waits until it is
-// there. The peer's program is not told.
+// there. The peer's program is not told. After an error, any part may be there.
 func (e *Endpoint) Write(ctx context.Context, buf Buffer, remote Remote, offset int) error {
 	if buf.length > e.safeWrite {
 		return opError("write", e.writeInParts(ctx, WriteOp(buf, remote, offset)))
