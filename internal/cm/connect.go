@@ -123,14 +123,18 @@ func (a *adapter) connectRC(ctx context.Context, h Handshake, p *rc.Prepared, lo
 	c := &connection{Handshake: h}
 	remote, err := h.Resolve(local)
 	if err == nil {
-		err = untilMarked(ctx, h.Record(), func(ctx context.Context) (err error) {
-			ep, err = offload(ctx, a, remote.Path.GID,
-				func() (*rc.Endpoint, error) { return a.moveToRTS(c, p, remote) },
-				func(ep *rc.Endpoint) { abort(ep, context.Cause(ctx)) })
+		err = untilMarked(ctx, h.Record(), func(live context.Context) (err error) {
+			// Only the end of ctx leaves the worker behind. Any other failure returns with the QP freed.
+			ep, err = offload(ctx, a, remote.Path.GID, func() (*rc.Endpoint, error) {
+				if err := live.Err(); err != nil {
+					return nil, err
+				}
+				return a.moveToRTS(c, p, remote)
+			}, func(ep *rc.Endpoint) { abort(ep, context.Cause(ctx)) })
 			if err != nil {
 				return err
 			}
-			return finish(ctx, ep)
+			return finish(live, ep)
 		})
 	}
 	if err != nil {

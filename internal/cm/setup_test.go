@@ -108,6 +108,33 @@ func TestNoCallWaitsForTheKernelOnceItsContextHasEnded(t *testing.T) {
 	})
 }
 
+func TestAnAcceptWhosePeerLeavesHasFreedItsQPWhenItReturns(t *testing.T) {
+	device.OnlyModel(t, "it holds commands")
+	cmtest.Each(t, func(t *testing.T, m cmtest.Manager) {
+		h, dialer, ctx := m.NewHost(t), m.NewHost(t), cmtest.Context(t)
+		before := h.Stats().Objects.QPs
+		dialing, leave := context.WithCancel(ctx)
+		dialed := cmtest.Go(func() (*rc.Endpoint, error) { return dialer.Dial(dialing, h.Address, nil, nil) })
+		req, err := h.Listener.Next(ctx)
+		require.NoError(t, err)
+		p, err := rc.Prepare(h.PD(), h.Port(), nil)
+		require.NoError(t, err)
+
+		release := hold(t, "MODIFY_QP")
+		left := make(chan int, 1)
+		go func() {
+			assert.ErrorContains(t, errOf(req.AcceptPrepared(ctx, p, nil)), "peer left")
+			left <- h.Stats().Objects.QPs
+		}()
+		require.NoError(t, model.AwaitHeld("MODIFY_QP", 1, cmtest.Patience))
+		leave()
+		require.ErrorIs(t, errOf(dialed()), context.Canceled)
+		cmtest.Eventually(t, "the request has ended", func() bool { return len(h.Stats().Handshakes.Records) == 0 })
+		release()
+		assert.Equal(t, before, <-left)
+	})
+}
+
 func TestOpenForDoesNotWaitForTheKernel(t *testing.T) {
 	link := device.OnlyModel(t, "it holds commands")
 	device.CheckLeaks(t)
